@@ -14,7 +14,7 @@ use crate::packet::Header;
 use crate::peer::Peer;
 use crate::transport::quic::Caller;
 use crate::transport::{Arrival, Wire};
-use crate::{Class, Families, Link, Mode, Reach, RouterSettings, Scheduler};
+use crate::{Class, Families, Link, Mode, Reachability, RouterSettings, Scheduler};
 
 /// How long a call may take, before and after the hub is first heard.
 const RINGING: Duration = Duration::from_secs(3);
@@ -245,8 +245,8 @@ impl RouterCore {
         }
     }
 
-    pub fn reach(&self, now: Instant) -> Reach {
-        Reach {
+    pub fn reachability(&self, now: Instant) -> Reachability {
+        Reachability {
             families: self.families(now),
             hub_addresses: self.hub.iter().map(SocketAddr::ip).collect(),
         }

@@ -14,8 +14,8 @@ pub const MAX_STREAMS: usize = 16_384;
 
 /// The hub gives each LAN host of each peer a stand-in address from these, which only its own
 /// kernel sees. That keeps peers with the same LAN addresses apart.
-pub const STAND_INS_V4: (Ipv4Addr, u8) = (Ipv4Addr::new(240, 0, 0, 0), 5);
-pub const STAND_INS_V6: (Ipv6Addr, u8) = (
+pub const NAT_POOL_V4: (Ipv4Addr, u8) = (Ipv4Addr::new(240, 0, 0, 0), 5);
+pub const NAT_POOL_V6: (Ipv6Addr, u8) = (
     Ipv6Addr::new(0xfd73, 0x796e, 0x7261, 0x6366, 0, 0, 0, 0),
     96,
 );
@@ -111,7 +111,7 @@ pub struct Link {
 
 /// What the bond can carry now.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Reach {
+pub struct Reachability {
     /// None while the hub is unreachable.
     pub families: Families,
     /// The hub refuses traffic for itself, so that must stay out of the bond.

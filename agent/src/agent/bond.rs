@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use synrace_bond::{BondReport, Class, Reach, Router, RouterSettings};
+use synrace_bond::{BondReport, Class, Reachability, Router, RouterSettings};
 use synrace_common::{BOND_CLASSES, Family};
 use tokio::sync::Notify;
 use tracing::{info, warn};
@@ -146,7 +146,8 @@ impl Agent {
     }
 
     fn take_reach(&mut self) {
-        let reach = (self.bond.router.as_ref()).map_or_else(Reach::default, Router::reach);
+        let reach =
+            (self.bond.router.as_ref()).map_or_else(Reachability::default, Router::reachability);
         let configured = self.config.bond.iter().flat_map(|bond| bond.addresses());
         let known = configured.map(|hub| hub.ip()).chain(reach.hub_addresses);
         self.site.bond.hub_addresses = hub_addresses(known);

@@ -6,7 +6,7 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage as Rtnl;
 use netlink_packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
-use synrace_bond::{Device, STAND_INS_V4, STAND_INS_V6};
+use synrace_bond::{Device, NAT_POOL_V4, NAT_POOL_V6};
 use synrace_common::Family;
 
 use super::DEVICE;
@@ -16,8 +16,8 @@ use crate::kernel::network::address_family;
 
 pub fn stand_ins(family: Family) -> IpNet {
     match family {
-        Family::V4 => const { Ipv4Net::new_assert(STAND_INS_V4.0, STAND_INS_V4.1) }.into(),
-        Family::V6 => const { Ipv6Net::new_assert(STAND_INS_V6.0, STAND_INS_V6.1) }.into(),
+        Family::V4 => const { Ipv4Net::new_assert(NAT_POOL_V4.0, NAT_POOL_V4.1) }.into(),
+        Family::V6 => const { Ipv6Net::new_assert(NAT_POOL_V6.0, NAT_POOL_V6.1) }.into(),
     }
 }
 

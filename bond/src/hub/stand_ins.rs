@@ -9,11 +9,11 @@ use lru::LruCache;
 use ring::hmac;
 
 use super::allowance::Allowance;
-use crate::{PrivateKey, PublicKey, STAND_INS_V4, STAND_INS_V6};
+use crate::{NAT_POOL_V4, NAT_POOL_V6, PrivateKey, PublicKey};
 
 /// For each peer. Past it, the host that has been silent longest is forgotten.
 pub const MAX_HOSTS: usize = 8192;
-const PLACES: u32 = 1 << (32 - STAND_INS_V4.1);
+const PLACES: u32 = 1 << (32 - NAT_POOL_V4.1);
 
 pub struct StandIns {
     /// Keeps a peer from choosing addresses that land on another's stand-in.
@@ -24,8 +24,8 @@ pub struct StandIns {
 
 pub fn is_stand_in(address: IpAddr) -> bool {
     match address {
-        IpAddr::V4(v4) => v4.to_bits() / PLACES == STAND_INS_V4.0.to_bits() / PLACES,
-        IpAddr::V6(v6) => v6.segments()[..6] == STAND_INS_V6.0.segments()[..6],
+        IpAddr::V4(v4) => v4.to_bits() / PLACES == NAT_POOL_V4.0.to_bits() / PLACES,
+        IpAddr::V6(v6) => v6.segments()[..6] == NAT_POOL_V6.0.segments()[..6],
     }
 }
 
@@ -60,10 +60,8 @@ impl StandIns {
         let stand_in = loop {
             place = (place % PLACES + 1) % PLACES;
             let candidate: IpAddr = match host {
-                IpAddr::V4(_) => Ipv4Addr::from(STAND_INS_V4.0.to_bits() | place).into(),
-                IpAddr::V6(_) => {
-                    Ipv6Addr::from(STAND_INS_V6.0.to_bits() | u128::from(place)).into()
-                }
+                IpAddr::V4(_) => Ipv4Addr::from(NAT_POOL_V4.0.to_bits() | place).into(),
+                IpAddr::V6(_) => Ipv6Addr::from(NAT_POOL_V6.0.to_bits() | u128::from(place)).into(),
             };
             if !self.owners.contains_key(&candidate) {
                 break candidate;

@@ -16,14 +16,14 @@ use crate::drops::Reason;
 use crate::peer::Peer;
 use crate::router::RouterCore;
 use crate::transport::Wire;
-use crate::{BondReport, Class, Families, Link, Mode, PublicKey, Reach, RouterSettings};
+use crate::{BondReport, Class, Families, Link, Mode, PublicKey, Reachability, RouterSettings};
 
 const LOOKUP_PAUSE: Duration = Duration::from_secs(5);
 
 /// Runs until it is dropped.
 pub struct Router {
     worker: Worker<RouterWork>,
-    reach: Arc<Mutex<Reach>>,
+    reach: Arc<Mutex<Reachability>>,
     hub_key: PublicKey,
 }
 
@@ -39,12 +39,12 @@ struct RouterWork {
     /// `None` while a lookup is under way, or none is needed.
     next_lookup: Option<Instant>,
     announced: Option<Families>,
-    announce: Box<dyn Fn(Reach)>,
+    announce: Box<dyn Fn(Reachability)>,
 }
 
 impl Router {
     /// `orphans` are the clients and servers of an earlier router's TCP connections, which are reset
-    /// in proxy mode. `on_change` is called whenever [`Router::reach`] changes.
+    /// in proxy mode. `on_change` is called whenever [`Router::reachability`] changes.
     pub fn start(
         settings: RouterSettings,
         mut devices: Vec<(Class, Device)>,
@@ -55,7 +55,7 @@ impl Router {
         if !(1..=Class::ALL.len()).contains(&devices.len()) {
             return Err(io::Error::other("a bond has one to four devices"));
         }
-        let reach = Arc::new(Mutex::new(Reach::default()));
+        let reach = Arc::new(Mutex::new(Reachability::default()));
         let (shared, hub_key) = (reach.clone(), settings.hub_key);
         let announce = move |new| {
             *shared.lock().unwrap_or_else(PoisonError::into_inner) = new;
@@ -98,8 +98,9 @@ impl Router {
         });
     }
 
-    pub fn reach(&self) -> Reach {
-        let mut reach = (self.reach.lock()).map_or_else(|_| Reach::default(), |last| last.clone());
+    pub fn reachability(&self) -> Reachability {
+        let mut reach =
+            (self.reach.lock()).map_or_else(|_| Reachability::default(), |last| last.clone());
         if !self.is_running() {
             reach.families = Families::default();
         }
@@ -201,7 +202,7 @@ impl Work for RouterWork {
 
         let families = core.families(now);
         if self.announced.replace(families) != Some(families) {
-            (self.announce)(core.reach(now));
+            (self.announce)(core.reachability(now));
         }
         self.look_up_hub(now, families == Families::default())?;
         let events = &mut self.core.peer.streams().events;
@@ -237,9 +238,9 @@ impl Work for RouterWork {
         }
         self.write_to_lan();
         self.udp.flush();
-        (self.announce)(Reach {
+        (self.announce)(Reachability {
             families: Families::default(),
-            ..self.core.reach(Instant::now())
+            ..self.core.reachability(Instant::now())
         });
     }
 }
