@@ -74,19 +74,16 @@ fn perform(task: Task, yes: bool) -> Result<()> {
     match task {
         Task::Demo => {
             prepare(&[packages::BUILD, packages::LAB], yes)?;
-            run_lab_binary("demo", "", &[])
+            run_in_lab("synrace-lab", &[])
         }
         Task::Bench { arguments } => {
             use packages::{BUILD, LAB, RIVALS, TESTS};
             prepare(&[BUILD, LAB, TESTS, RIVALS], yes)?;
-            run(cargo_in_lab("run")?
-                .args(["--release", "--package", "synrace-lab"])
-                .args(["--features", "bench", "--bin", "bench", "--"])
-                .args(arguments))
+            run_in_lab("synrace-bench", &arguments)
         }
         Task::Experiment { arguments } => {
             prepare(&[packages::BUILD, packages::LAB], yes)?;
-            run_lab_binary("experiment", "experiment", &arguments)
+            run_in_lab("synrace-experiments", &arguments)
         }
         Task::Package => {
             prepare(&[packages::BUILD, packages::PACKAGING], yes)?;
@@ -118,16 +115,9 @@ fn prepare(needs: &[&[Need]], yes: bool) -> Result<()> {
     run(cargo("build").args(["--release", "--package", "synrace"]))
 }
 
-fn run_lab_binary(name: &str, features: &str, arguments: &[String]) -> Result<()> {
-    let selection = [
-        "--release",
-        "--package",
-        "synrace-lab",
-        "--bin",
-        name,
-        "--features",
-        features,
-    ];
+/// Builds and runs the one binary of `package`.
+fn run_in_lab(package: &str, arguments: &[String]) -> Result<()> {
+    let selection = ["--release", "--package", package];
     // In two steps, to show the build's progress but not the runner's long command line.
     run(cargo("build").args(selection))?;
     run(cargo_in_lab("run")?

@@ -80,7 +80,7 @@ fn build_suites() -> Result<Vec<PathBuf>> {
     // The whole workspace, for the same features, and so the same dependencies, as `xtask test`.
     let output = cargo("test")
         .args(["--workspace", "--no-run"])
-        .args(["synrace-lab", "etherparse"].map(optimise))
+        .args(["synrace-tests", "synrace-lab", "etherparse"].map(optimise))
         .arg("--message-format=json-render-diagnostics")
         .args(SUITES.iter().flat_map(|suite| ["--test", suite]))
         .stderr(Stdio::inherit())

@@ -1,0 +1,122 @@
+//! What one download gets from the proxy, and what a train's passengers get.
+
+use synrace_lab::ms;
+use synrace_testbed::mixed_load::{self, Outcome};
+use synrace_testbed::{Bulk, Carrier, Testbed};
+
+use super::{USUAL, bulk_rounds, link_shares, rate_sum, side_by_side, video};
+use crate::report::Bound::AtLeast;
+use crate::report::{self, Report, Target};
+use crate::sample::Sample;
+
+const PERCENT: Target = Target::none("%", 1);
+const OF_SUM: Target = PERCENT.must(AtLeast(85.0)).aim(AtLeast(90.0));
+const OF_MPTCP: Target = PERCENT.must(AtLeast(95.0));
+const OF_SURVIVOR: Target = PERCENT.must(AtLeast(80.0));
+const FLOWS_TO_MPTCP: Target = Target::none("x", 2).must(AtLeast(1.5)).aim(AtLeast(10.0));
+
+const FULL_LOAD: usize = 5;
+const ON_THE_TRAIN: [Carrier; 4] = [
+    Carrier::Boost,
+    Carrier::BoostUnmarked,
+    Carrier::MptcpWan1,
+    Carrier::MptcpWan2,
+];
+
+pub fn download(report: &mut Report, rounds: usize) {
+    let entries = [Carrier::BoostUnmarked, Carrier::MptcpWan1]
+        .map(|carrier| (carrier, Bulk::downloads(1, 4, 8)));
+    let rounds = bulk_rounds("One download by the proxy", &USUAL, entries, rounds);
+    let of_sum = Sample::of(&rounds, |logs| 100.0 * logs[0].goodput() / rate_sum(&USUAL));
+    report.add("Proxy, one download: of the links' sum", &of_sum, OF_SUM);
+    let of_mptcp = Sample::of(&rounds, |logs| {
+        100.0 * logs[0].goodput() / logs[1].goodput()
+    });
+    report.add("Proxy, one download: of MPTCP", &of_mptcp, OF_MPTCP);
+}
+
+pub fn outage(report: &mut Report, rounds: usize) {
+    let download = Bulk {
+        cut: Some(1),
+        ..Bulk::downloads(1, 3, 6)
+    };
+    let rounds = bulk_rounds(
+        "Proxy, wan1 dies",
+        &USUAL,
+        [(Carrier::BoostUnmarked, download)],
+        rounds,
+    );
+    // The first second holds the stall, and the rush of what had arrived behind the gap.
+    let share = Sample::of(&rounds, |logs| {
+        100.0 * logs[0].goodput_after(ms(1000)) / rate_sum(&USUAL[1..])
+    });
+    report.add("Proxy, wan1 dies: of wan2's rate", &share, OF_SURVIVOR);
+    let stall = Sample::of(&rounds, |logs| logs[0].longest_gap().as_secs_f64() * 1e3);
+    report.add("Proxy, wan1 dies: stall", &stall, Target::none(" ms", 0));
+}
+
+/// The links are slow, so three rounds at a time fit side by side.
+pub fn passengers(report: &mut Report, rounds: usize) {
+    let mut table = report::table(&[
+        "Contender",
+        "Seed",
+        "Flow throughput, Mbit/s",
+        "Delivered, %",
+        "Video median, ms",
+        "Video 95%, ms",
+        "Video lost",
+        "On each link, %",
+        "Machine",
+    ]);
+    let mut outcomes = Vec::new();
+    for seeds in Vec::from_iter(1..=rounds as u64).chunks(3) {
+        let runs = Vec::from_iter(
+            seeds
+                .iter()
+                .flat_map(|&seed| ON_THE_TRAIN.map(|carrier| (carrier, seed))),
+        );
+        let beds = Vec::from_iter(
+            runs.iter()
+                .map(|&(carrier, seed)| Testbed::shaped(carrier, &mixed_load::LINES, seed)),
+        );
+        let measured = side_by_side(&beds, |index, bed| {
+            mixed_load::run(bed, &[], runs[index].1, FULL_LOAD)
+        });
+        for ((bed, (carrier, seed)), (outcome, strain)) in beds.iter().zip(runs).zip(measured) {
+            table.add_row([
+                carrier.to_string(),
+                seed.to_string(),
+                format!("{:.3}", outcome.mean_throughput()),
+                format!("{:.0}", outcome.delivered_percent()),
+                format!("{:.0}", outcome.video.delay_ms(0.5)),
+                format!("{:.0}", outcome.video.delay_ms(0.95)),
+                outcome.video.lost().to_string(),
+                link_shares(bed),
+                strain.to_string(),
+            ]);
+            outcomes.push(outcome);
+        }
+    }
+    report::print("Passengers at 5x load", &table);
+    let (rounds, _) = outcomes.as_chunks::<{ ON_THE_TRAIN.len() }>();
+    let lead = Sample::of(rounds, |[proxy, _, mptcp @ ..]| {
+        proxy.mean_throughput()
+            / mptcp
+                .iter()
+                .map(Outcome::mean_throughput)
+                .fold(0.0, f64::max)
+    });
+    report.add(
+        "Proxy, 5x load: flow throughput, against MPTCP",
+        &lead,
+        FLOWS_TO_MPTCP,
+    );
+    let delay = Sample::of(rounds, |[marked, unmarked, ..]| {
+        video::tail_ratio(&marked.video, &unmarked.video)
+    });
+    report.add(
+        "Proxy, 5x load: video's delay, against unprioritised",
+        &delay,
+        video::TAIL_RATIO,
+    );
+}

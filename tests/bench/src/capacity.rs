@@ -1,0 +1,102 @@
+//! A table filled with a million flows of both families, and the agent's footprint meanwhile.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use synrace_lab::{Family, agent};
+
+use super::footprint;
+use super::frames::{Flow, Segment, each, shuffled};
+use super::generator::Play;
+use super::report::Bound::{AtLeast, AtMost};
+use super::report::{self, Report, Target};
+use super::rig::{Contender, Rig};
+use super::sample::Sample;
+use super::wiring::Wire;
+
+const FLOWS: u32 = 1_000_000;
+
+/// Conntrack's limit is the machine's, and not ours to raise, so it is flushed after each batch.
+const BATCH: u32 = 25_000;
+
+/// Long enough to take in a search of the empty table for expired flows.
+const IDLE_PERIOD: Duration = Duration::from_secs(11);
+
+const HELD: Target = Target::none("", 0).must(AtLeast(FLOWS as f64));
+const PER_FLOW: Target = Target::none(" B", 0).must(AtMost(400.0)).aim(AtMost(200.0));
+const RESIDENT: Target = Target::none(" MB", 1).must(AtMost(30.0)).aim(AtMost(10.0));
+const IDLE: Target = Target::none("%", 3).must(AtMost(0.5));
+
+pub fn measure(report: &mut Report) {
+    let mut rig = Rig::with_config(Contender::Xdp, &format!("max_flows = {FLOWS}"));
+    footprint::await_rest(rig.agent());
+    let idle = percent(footprint::cpu_share(rig.agent(), IDLE_PERIOD));
+    report.add("Agent idle, share of a core, no flows", &idle, IDLE);
+    let resident = megabytes(footprint::resident_bytes(rig.agent()));
+    report.add("Agent resident, no flows", &resident, RESIDENT);
+
+    for flows in batches() {
+        rig.open(&flows, &[Wire::Wan1], Play::Passes(1));
+        rig.flush_conntrack();
+    }
+    list_flows(&rig);
+    let resident = megabytes(footprint::resident_bytes(rig.agent()));
+    report.add("Agent resident, table full", &resident, RESIDENT);
+    let peak = megabytes(footprint::peak_resident_bytes(rig.agent()));
+    report.add("Agent resident, peak since its start", &peak, RESIDENT);
+
+    rig.restart_agent();
+    let idle = percent(footprint::cpu_share_over_sweep_cycle(rig.agent()));
+    report.add("Agent idle, share of a core, table full", &idle, IDLE);
+    let held = Sample::single(count_held(&mut rig) as f64);
+    report.add("Flows held, half IPv4 and half IPv6", &held, HELD);
+    add_map_memory(report, &rig);
+}
+
+fn batches() -> impl Iterator<Item = Vec<Flow>> {
+    (0..FLOWS / 2).step_by(BATCH as usize).flat_map(|first| {
+        Family::BOTH.map(|family| shuffled(family, first..first + BATCH, first.into()))
+    })
+}
+
+/// No counter sees an LRU map evict, so each flow proves itself by translating a segment.
+fn count_held(rig: &mut Rig) -> u64 {
+    let before = rig.ports.arrivals();
+    for flows in batches() {
+        rig.play(&each(&flows, Segment::Data(Wire::Wan1)));
+        rig.flush_conntrack();
+    }
+    (rig.ports.arrivals() - before).translated
+}
+
+fn list_flows(rig: &Rig) {
+    let mut command = rig.router.command(agent::binary());
+    let listed = command
+        .args(["flows", "--json"])
+        .stdout(Stdio::null())
+        .status();
+    assert!(
+        listed.is_ok_and(|status| status.success()),
+        "`synrace flows` failed"
+    );
+}
+
+fn add_map_memory(report: &mut Report, rig: &Rig) {
+    let maps = footprint::maps(rig);
+    let mut table = report::table(&["Map", "Locked bytes"]);
+    for (name, bytes) in &maps {
+        table.add_row([name, &bytes.to_string()]);
+    }
+    report::print(format!("BPF memory with max_flows = {FLOWS}"), &table);
+    let total: u64 = maps.iter().map(|(_, bytes)| bytes).sum();
+    let per_flow = Sample::single(total as f64 / f64::from(FLOWS));
+    report.add("BPF memory for each flow, all maps", &per_flow, PER_FLOW);
+}
+
+fn megabytes(bytes: u64) -> Sample {
+    Sample::single(bytes as f64 / 1e6)
+}
+
+fn percent(share: f64) -> Sample {
+    Sample::single(100.0 * share)
+}

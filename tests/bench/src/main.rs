@@ -1,0 +1,171 @@
+//! Measures the release binary beside nftables masquerade and a bare XDP redirect.
+//! `docs/performance.md` gives the method.
+
+mod bond;
+mod capacity;
+mod choices;
+mod established;
+mod failover;
+mod footprint;
+mod frames;
+mod generator;
+mod object;
+mod ports;
+mod races;
+mod report;
+mod rig;
+mod sample;
+mod scaling;
+mod soak;
+mod turn;
+mod wiring;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+use synrace_lab::Family;
+use synrace_testbed::Carrier;
+
+use bond::{proxy, speed, streams, tunnel, video};
+use report::Report;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+struct Arguments {
+    /// The parts to measure; all but the soak by default
+    rows: Vec<Row>,
+    /// How often each contender takes its turn
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// How long the soak lasts
+    #[arg(long, default_value_t = 120)]
+    seconds: u16,
+    /// What the tunnel's rows measure: a scheduler, or a rival in its place
+    #[arg(long, default_value_t = Carrier::Htmt, value_name = "CONTENDER")]
+    tunnel: Carrier,
+}
+
+fn main() -> ExitCode {
+    let Arguments {
+        rows,
+        rounds,
+        seconds,
+        tunnel,
+    } = Arguments::parse();
+    if run(
+        &rows,
+        rounds.into(),
+        Duration::from_secs(seconds.into()),
+        tunnel,
+    ) {
+        ExitCode::SUCCESS
+    } else {
+        eprintln!("bench: a target was missed");
+        ExitCode::FAILURE
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
+enum Row {
+    /// 1,000 established IPv4 flows
+    Few,
+    /// 100,000 established IPv4 flows
+    Many,
+    /// 1,000 established IPv6 flows
+    Few6,
+    /// 100,000 established IPv6 flows
+    Many6,
+    /// One core against two
+    Scaling,
+    /// The cost of a race, and races per second
+    Race,
+    /// What 1,000 rules, affinity and `adaptive` cost
+    Choice,
+    /// 1,000,000 flows, and the agent's memory and idle time
+    Capacity,
+    /// The gap in a call at a silent outage, and the time until a returned link is in use
+    Failover,
+    /// Flaps, reloads and kills under load; only when named
+    Soak,
+    /// All rows of the tunnel and of the proxy
+    Bond,
+    /// All rows of the tunnel
+    Tunnel,
+    /// Five flows against the links' sum
+    TunnelSum,
+    /// One flow against the best link, which is also the nearer
+    TunnelNear,
+    /// One flow against the best link, which is the farther
+    TunnelFar,
+    /// One flow against a fast link, beside a poor one
+    TunnelLossy,
+    /// The stall when a link dies
+    TunnelOutage,
+    /// Unshaped links against wireguard-go, and memory
+    TunnelSpeed,
+    /// All rows of the proxy
+    Proxy,
+    /// One download against the links' sum and MPTCP
+    ProxySum,
+    /// A download whose faster link dies
+    ProxyOutage,
+    /// Flow throughput and video delay at 5x load
+    ProxyLoad,
+    /// Replicated video when a link dies, and beside downloads
+    ProxyVideo,
+    /// Memory with 10,000 streams
+    ProxyStreams,
+}
+
+impl Row {
+    fn includes(self, row: Row) -> bool {
+        match self {
+            Row::Bond => row > Row::Bond,
+            Row::Tunnel => (Row::Tunnel..Row::Proxy).contains(&row),
+            Row::Proxy => row > Row::Proxy,
+            _ => row == self,
+        }
+    }
+}
+
+/// Measures `rows`, or all but the soak if there are none, and prints the results.
+/// Returns whether every target that must be reached was.
+fn run(rows: &[Row], rounds: usize, soak_time: Duration, carrier: Carrier) -> bool {
+    let mut report = Report::begin();
+    // IPv6 and the bond get fewer rounds, to keep a whole run within a few minutes.
+    let fewer = rounds.div_ceil(2);
+    let wanted = |&&row: &&Row| {
+        rows.is_empty() && row != Row::Soak || rows.iter().any(|named| named.includes(row))
+    };
+    for row in Row::value_variants().iter().filter(wanted) {
+        match row {
+            Row::Few => established::measure(&mut report, Family::V4, 1_000, rounds),
+            Row::Many => established::measure(&mut report, Family::V4, 100_000, rounds),
+            Row::Few6 => established::measure(&mut report, Family::V6, 1_000, fewer),
+            Row::Many6 => established::measure(&mut report, Family::V6, 100_000, fewer),
+            Row::Scaling => scaling::measure(&mut report, fewer),
+            Row::Race => races::measure(&mut report, rounds),
+            Row::Choice => choices::measure(&mut report, rounds),
+            Row::Capacity => capacity::measure(&mut report),
+            Row::Failover => failover::measure(&mut report),
+            Row::Soak => soak::measure(&mut report, soak_time),
+            Row::Bond | Row::Tunnel | Row::Proxy => {}
+            Row::TunnelSum => tunnel::five_flows(&mut report, carrier, fewer),
+            Row::TunnelNear => tunnel::one_flow(&mut report, carrier, tunnel::NEAR_IS_WIDE, fewer),
+            Row::TunnelFar => tunnel::one_flow(&mut report, carrier, tunnel::FAR_IS_WIDE, fewer),
+            Row::TunnelLossy => tunnel::one_flow(&mut report, carrier, tunnel::LOSSY, fewer),
+            Row::TunnelOutage => tunnel::outage(&mut report, carrier, fewer),
+            Row::TunnelSpeed => speed::measure(&mut report, carrier, fewer),
+            Row::ProxySum => proxy::download(&mut report, fewer),
+            Row::ProxyOutage => proxy::outage(&mut report, fewer),
+            Row::ProxyLoad => proxy::passengers(&mut report, fewer),
+            Row::ProxyVideo => {
+                video::outage(&mut report, fewer);
+                video::beside_downloads(&mut report, fewer);
+            }
+            Row::ProxyStreams => streams::measure(&mut report),
+        }
+    }
+    report.finish()
+}

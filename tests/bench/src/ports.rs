@@ -1,0 +1,99 @@
+//! The sinks, and the XDP programs of the router's ports. See `bpf/ports.bpf.c`.
+
+use std::net::IpAddr;
+
+use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+use libbpf_rs::{MapCore, MapFlags};
+use synrace_lab::{Family, Host};
+
+use super::frames::Flow;
+use super::object::Object;
+use super::wiring::{Wire, ifindex};
+
+/// TCP segments that reached a sink.
+#[repr(C)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Pod,
+    Zeroable,
+    derive_more::Add,
+    derive_more::Sub,
+    derive_more::Sum,
+)]
+pub struct Arrivals {
+    pub translated: u64,
+    pub untranslated: u64,
+    /// RSTs on a link. Neither kind of RST counts as `translated`.
+    pub resets: u64,
+    /// RSTs on the LAN.
+    pub client_resets: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Expectation {
+    is_wan: u32,
+    ipv4: [u8; 4],
+    ipv6: [u8; 16],
+}
+
+type PortSet = [u8; 1 << 16];
+
+pub struct Ports(Object);
+
+impl Ports {
+    /// Puts a sink on the world's end of every wire.
+    pub fn new(world: &Host) -> Ports {
+        let mut object = Object::load(include_bytes!(concat!(env!("OUT_DIR"), "/ports.bpf.o")));
+        for wire in Wire::ALL {
+            let mut expectation = Expectation::zeroed();
+            expectation.is_wan = (wire != Wire::Lan).into();
+            for family in Family::BOTH {
+                match wire.client_address(family) {
+                    IpAddr::V4(address) => expectation.ipv4 = address.octets(),
+                    IpAddr::V6(address) => expectation.ipv6 = address.octets(),
+                }
+            }
+            object.set("expectations", ifindex(world, wire.name()), &expectation);
+            object.attach_xdp("sink", world, wire.name());
+        }
+        Ports(object)
+    }
+
+    /// Puts `discard`, `redirect` or `pass` on each of the router's ports.
+    pub fn attach(&mut self, program: &str, router: &Host) {
+        let index = |wire: Wire| ifindex(router, wire.name());
+        for wire in Wire::ALL {
+            let exit = match wire {
+                Wire::Lan => Wire::Wan1,
+                _ => Wire::Lan,
+            };
+            self.0.set("exits", index(wire), &index(exit));
+            self.0.attach_xdp(program, router, wire.name());
+        }
+    }
+
+    pub fn arrivals(&self) -> Arrivals {
+        let map = self.0.map("arrivals");
+        let by_core = map.lookup_percpu(bytes_of(&0u32), MapFlags::ANY);
+        let by_core = by_core.expect("read the sinks").unwrap_or_default();
+        by_core
+            .iter()
+            .map(|bytes| pod_read_unaligned::<Arrivals>(bytes))
+            .sum()
+    }
+
+    pub fn forget_resets(&self) {
+        self.0.set("reset_ports", 0, &PortSet::zeroed());
+    }
+
+    /// How many of `flows`, whose client ports must differ, have sent no RST on a link.
+    pub fn not_reset(&self, flows: &[Flow]) -> usize {
+        let reset: PortSet = self.0.get("reset_ports", 0);
+        let is_missing = |flow: &&Flow| reset[usize::from(flow.client_port())] == 0;
+        flows.iter().filter(is_missing).count()
+    }
+}

@@ -1,0 +1,168 @@
+//! The contenders' turns at forwarding established flows.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use synrace_lab::ms;
+
+use super::frames::{Flow, Segment, each};
+use super::generator::{Effort, Play};
+use super::rig::{Contender, Rig};
+use super::sample::Sample;
+use super::wiring::Wire;
+
+const TURN: Duration = ms(300);
+
+/// In the order of their declaration.
+/// Masquerade is last, so that its entries are first in the chains of conntrack's hash table,
+/// which all namespaces share: the other routers' entries do not slow its lookups.
+pub const CONTENDERS: [Contender; 5] = [
+    Contender::Discard,
+    Contender::Redirect,
+    Contender::Xdp,
+    Contender::Tc,
+    Contender::Masquerade,
+];
+
+#[derive(Default)]
+pub struct Turn {
+    pub effort: Effort,
+    /// What `effort` would be if no lease ever had to be renewed.
+    pub leased: Effort,
+    /// The frames of `effort` that renew a lease.
+    pub renewals: u64,
+}
+
+/// One pass over flows whose leases had all lapsed, and how long a lease is.
+#[derive(Clone, Copy)]
+struct Renewal {
+    effort: Effort,
+    lease: Duration,
+}
+
+/// Every contender, with the same flows established.
+pub struct Field {
+    rigs: [Rig; CONTENDERS.len()],
+    renewals: [Option<Renewal>; CONTENDERS.len()],
+    /// When each side last sent anything: the LAN, and the links.
+    last_sent: [Instant; 2],
+    side: usize,
+    cores: usize,
+}
+
+impl Field {
+    pub fn new(flows: &[Flow]) -> Field {
+        let mut rigs = CONTENDERS.map(Rig::new);
+        rigs.iter_mut().for_each(|rig| rig.establish(flows));
+        Field {
+            rigs,
+            renewals: Default::default(),
+            last_sent: [Instant::now(); 2],
+            side: 0,
+            cores: 0,
+        }
+    }
+
+    /// Shares `flows` among `cores`, whose segments will come in by `entry`, and times the renewal
+    /// of their leases.
+    pub fn load(&mut self, flows: &[Flow], entry: Wire, cores: usize) {
+        for (core, share) in flows.chunks(flows.len() / cores).enumerate() {
+            let script = each(share, Segment::Data(entry));
+            for rig in &mut self.rigs {
+                rig.generators[core].load(&script);
+            }
+        }
+        (self.side, self.cores) = (usize::from(!matches!(entry, Wire::Lan)), cores);
+        for (rig, renewal) in self.rigs.iter_mut().zip(&mut self.renewals) {
+            if rig.contender.is_synrace() {
+                *renewal = Some(renew(rig, flows.len(), cores, self.last_sent[self.side]));
+            }
+        }
+    }
+
+    /// Gives each contender one turn.
+    pub fn round(&mut self) -> Round {
+        let round = Round(std::array::from_fn(|index| self.turn(index)));
+        self.last_sent[self.side] = Instant::now();
+        round
+    }
+
+    fn turn(&mut self, index: usize) -> Turn {
+        let (rig, cores) = (&mut self.rigs[index], self.cores);
+        let mut leased = Effort::default();
+        let mut play = |rig: &mut Rig| {
+            // A turn this short would otherwise be charged for the caches that others emptied.
+            let warming = rig.forward(cores, Play::Passes(2));
+            leased = rig.forward(cores, Play::For(TURN));
+            warming + leased
+        };
+        let Some(renewal) = self.renewals[index] else {
+            play(rig);
+            return Turn {
+                effort: leased,
+                leased,
+                renewals: 0,
+            };
+        };
+        let slow = rig.count_slow(play);
+        assert!(
+            slow < 3 * renewal.effort.frames,
+            "{slow} frames missed the fast path"
+        );
+        // Under steady load, a lease's time holds one renewal of each flow and then the rest.
+        let lease = renewal.lease * cores as u32;
+        let rest = lease.saturating_sub(renewal.effort.elapsed);
+        Turn {
+            effort: renewal.effort + leased.scaled(rest.div_duration_f64(leased.elapsed)),
+            leased,
+            renewals: renewal.effort.frames,
+        }
+    }
+}
+
+fn renew(rig: &mut Rig, flows: usize, cores: usize, last_sent: Instant) -> Renewal {
+    // Asked each time round, as the agent may still be fitting it to the number of flows.
+    let lease = loop {
+        let lease = Duration::from_secs(rig.agent().status().lease_seconds);
+        if last_sent.elapsed() > lease + ms(200) {
+            break lease;
+        }
+        sleep(ms(200));
+    };
+    let mut effort = Effort::default();
+    let slow = rig.count_slow(|rig| {
+        effort = rig.forward(cores, Play::Passes(1));
+        effort
+    });
+    assert_eq!(
+        slow,
+        flows as u64,
+        "{}: every lease has lapsed",
+        rig.contender.name()
+    );
+    Renewal { effort, lease }
+}
+
+pub struct Round([Turn; CONTENDERS.len()]);
+
+impl Round {
+    pub fn of(&self, contender: Contender) -> &Turn {
+        &self.0[contender as usize]
+    }
+
+    /// Nanoseconds for each packet, net of the generator.
+    pub fn net_ns(&self, contender: Contender) -> f64 {
+        self.net_ns_of(self.of(contender).effort)
+    }
+
+    pub fn net_ns_of(&self, effort: Effort) -> f64 {
+        effort.carrying_ns() - self.of(Contender::Discard).effort.carrying_ns()
+    }
+}
+
+/// The net packet rate of `contender` as a multiple of `rival`'s, round by round.
+pub fn speed_against(rounds: &[Round], contender: Contender, rival: Contender) -> Sample {
+    Sample::of(rounds, |round| {
+        round.net_ns(rival) / round.net_ns(contender)
+    })
+}

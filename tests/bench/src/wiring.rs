@@ -1,0 +1,113 @@
+//! A router with a LAN and two links, whose wires all end in one other host, the world.
+
+use std::net::IpAddr;
+
+use nix::net::if_::if_nametoindex;
+use nix::sched::sched_getaffinity;
+use nix::unistd::Pid;
+use synrace_lab::addresses::{self, DOWNSTREAM, Subnet, UPSTREAM};
+use synrace_lab::{Family, Host, wait_until};
+
+/// Each core has a queue of its own on every wire.
+const QUEUES: usize = 2;
+
+/// Both ends of a wire have its name.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wire {
+    Lan,
+    Wan1,
+    Wan2,
+}
+
+impl Wire {
+    pub const ALL: [Wire; 3] = [Wire::Lan, Wire::Wan1, Wire::Wan2];
+
+    pub fn name(self) -> &'static str {
+        ["lan", "wan1", "wan2"][self as usize]
+    }
+
+    pub fn router_mac(self) -> [u8; 6] {
+        [2, 0, 0, 0, self as u8, 1]
+    }
+
+    pub fn world_mac(self) -> [u8; 6] {
+        [2, 0, 0, 0, self as u8, 2]
+    }
+
+    /// The address that stands for the client on this wire.
+    pub fn client_address(self, family: Family) -> IpAddr {
+        match self {
+            Wire::Lan => addresses::client(family, 1),
+            wan => Subnet::access(wan as u8).host(family, DOWNSTREAM),
+        }
+    }
+}
+
+pub fn connect(router: &Host, world: &Host) {
+    // The world only plays scripts, and its kernel must add nothing to them.
+    world.set_sysctl("net.ipv6.conf.default.disable_ipv6", 1);
+    router.set_forwarding(true);
+    for wire in Wire::ALL {
+        router.add_veth(wire.name(), world, wire.name());
+        bring_up(router, wire.name(), wire.router_mac());
+        bring_up(world, wire.name(), wire.world_mac());
+        for family in Family::BOTH {
+            router.ip(&addressing(wire, family));
+        }
+    }
+    wait_until("the wires' carriers", || {
+        router.run("ip link show").matches("state UP").count() == Wire::ALL.len()
+    });
+}
+
+fn bring_up(host: &Host, interface: &str, mac: [u8; 6]) {
+    host.run(&format!("ethtool -L {interface} rx {QUEUES} tx {QUEUES}"));
+    host.run(&format!("ethtool -K {interface} gro off"));
+    // veth picks an XDP frame's queue by the core's number; XPS makes skbs take the same one.
+    for core in cores() {
+        let queue = core % QUEUES;
+        let path = format!("/sys/class/net/{interface}/queues/tx-{queue}/xps_cpus");
+        let mask = format!("{:x}{}", 1u32 << (core % 32), ",0".repeat(core / 32));
+        host.enter(|| std::fs::write(path, mask))
+            .expect("tie a queue to its core");
+    }
+    host.ip(&format!("link set {interface} address {} up", text(mac)));
+}
+
+fn addressing(wire: Wire, family: Family) -> String {
+    let (name, mac) = (wire.name(), text(wire.world_mac()));
+    let neighbour = |address| format!("neighbour add {address} lladdr {mac} dev {name}\n");
+    if wire == Wire::Lan {
+        let own = Subnet::LAN.cidr(family, UPSTREAM);
+        return format!("address add {own} dev {name}\n") + &neighbour(wire.client_address(family));
+    }
+    let subnet = Subnet::access(wire as u8);
+    let (own, gateway) = (
+        subnet.cidr(family, DOWNSTREAM),
+        subnet.host(family, UPSTREAM),
+    );
+    let metric = wire as u8;
+    format!("address add {own} dev {name}\n")
+        + &neighbour(gateway)
+        + &format!("route add default via {gateway} dev {name} metric {metric}\n")
+}
+
+fn text(mac: [u8; 6]) -> String {
+    mac.map(|octet| format!("{octet:02x}")).join(":")
+}
+
+pub fn ifindex(host: &Host, interface: &str) -> u32 {
+    host.enter(|| if_nametoindex(interface))
+        .expect("the interface exists")
+}
+
+/// One core for each queue, as far as this process may use any.
+pub fn cores() -> Vec<usize> {
+    let allowed = sched_getaffinity(Pid::this()).expect("read the CPU affinity");
+    let first_for = |queue| {
+        (queue..nix::sched::CpuSet::count())
+            .step_by(QUEUES)
+            .find(|&core| allowed.is_set(core) == Ok(true))
+    };
+    (0..QUEUES).filter_map(first_for).collect()
+}
