@@ -1,4 +1,4 @@
-//! What travels inside the QUIC datagrams. docs/bond-protocol.md describes it for good: a later
+//! What travels inside the QUIC datagrams. docs/bond-internals.md describes it for good: a later
 //! release may add kinds, and fields at the end of a frame that has no payload, but change nothing.
 
 mod fields;

@@ -1,5 +1,5 @@
 //! Compares ways to choose a link and ways to bond links, with the real binary and real TCP.
-//! `docs/experiments.md` and `docs/bonding-experiments.md` give the method.
+//! `docs/experiments.md` gives the method.
 
 mod bonding;
 mod chart;

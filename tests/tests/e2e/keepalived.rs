@@ -1,4 +1,4 @@
-//! Two routers that share the LAN's gateway address by VRRP, as `docs/redundancy.md` sets them up.
+//! Two routers that share the LAN's gateway address by VRRP, as `docs/failover.md` sets them up.
 
 use std::io::{ErrorKind, Read, Write};
 

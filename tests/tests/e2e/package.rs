@@ -176,7 +176,7 @@ fn four_capabilities_are_enough_outside_the_checkout() {
     before.assert_unchanged(router, "`down`");
 }
 
-/// Sets the hub up as docs/hub.md says, on port 443.
+/// Sets the hub up as docs/bonding.md says, on port 443.
 #[test]
 fn both_ends_of_a_bond_run_with_their_units_capabilities() {
     let lab = two_veths().build();

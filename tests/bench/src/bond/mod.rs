@@ -1,4 +1,4 @@
-//! The bond's targets. `docs/bonding-performance.md` gives the method.
+//! The bond's targets. `docs/performance.md` gives the method.
 
 pub mod proxy;
 pub mod speed;

@@ -10,7 +10,7 @@ use super::injector::Injector;
 use super::sites::*;
 use super::traffic::assert_datagrams_pass;
 
-/// As docs/bonding.md states them.
+/// As docs/bond-internals.md states them.
 const MAX_STREAMS: u64 = 16_384;
 const STREAM_CREDIT: u64 = 4 << 20;
 

@@ -12,7 +12,7 @@ use super::stranger::Stranger;
 use crate::pinned::reload;
 use crate::traffic::sockets::{Call, socket, udp};
 
-/// As docs/hub.md states it.
+/// As docs/bond-internals.md states it.
 const MAX_PENDING: u64 = 128;
 
 #[test]
