@@ -3,6 +3,7 @@
 mod isolation;
 mod package;
 mod packages;
+mod releases;
 mod system;
 mod vm;
 
@@ -98,6 +99,7 @@ fn perform(task: Task, yes: bool) -> Result<()> {
             use packages::{BUILD, LAB, OPERATION, PACKAGING, TESTS, UDP_PEERS};
             prepare(&[BUILD, LAB, TESTS, PACKAGING, OPERATION, UDP_PEERS], yes)?;
             package::build()?;
+            releases::build()?;
             let mut cargo = cargo_in_lab("test")?;
             run(cargo
                 .args(no_run.then_some("--no-run"))

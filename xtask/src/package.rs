@@ -3,11 +3,11 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::system::{run, target_folder, workspace};
+use crate::system::{output, run, target_folder, workspace};
 
 /// From the workspace, and to the package.
 const FILES: [(&str, &str); 13] = [
@@ -125,16 +125,4 @@ fn libraries(folder: &Path) -> Result<String> {
             .current_dir(folder),
     )?;
     Ok(variable.replace("shlibs:Depends=", ""))
-}
-
-fn output(command: &mut Command) -> Result<String> {
-    let program = command.get_program().display().to_string();
-    let output = (command.stderr(Stdio::inherit()).output())
-        .with_context(|| format!("cannot start {program}"))?;
-    ensure!(
-        output.status.success(),
-        "{program} failed ({})",
-        output.status
-    );
-    Ok(String::from_utf8(output.stdout)?.trim().to_owned())
 }

@@ -6,9 +6,9 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::panic::resume_unwind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use nix::mount::{MsFlags, mount};
@@ -25,6 +25,7 @@ struct Namespaces {
     name: String,
     network: File,
     mounts: File,
+    synrace: Mutex<Option<PathBuf>>,
 }
 
 impl Namespaces {
@@ -50,6 +51,7 @@ impl Host {
                 name: name.to_owned(),
                 network: open("net"),
                 mounts: open("mnt"),
+                synrace: Mutex::default(),
             }
         })));
         // A new namespace inherits some of these from the machine.
@@ -66,6 +68,15 @@ impl Host {
 
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// From now on, this host's agent, hub and commands are started from `binary`.
+    pub fn use_synrace(&self, binary: &Path) {
+        *self.0.synrace.lock().expect("no thread has failed") = Some(binary.to_owned());
+    }
+
+    pub(crate) fn chosen_synrace(&self) -> Option<PathBuf> {
+        self.0.synrace.lock().expect("no thread has failed").clone()
     }
 
     /// Runs `work` on this host. Sockets and threads that it creates stay here.

@@ -31,6 +31,7 @@ mod package;
 mod pinned;
 mod quotas;
 mod refusals;
+mod released;
 mod reloads;
 mod repairs;
 mod reports;

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::{Agent, binary};
+use super::{Agent, binary_of};
 use crate::{Family, Host, Lab, addresses, wait_until};
 
 /// The rule that bonds everything.
@@ -101,7 +101,7 @@ impl Hub {
     #[track_caller]
     pub fn start(host: &Host, config: &str) -> Hub {
         Hub(Agent::launch(
-            &binary(),
+            &binary_of(host),
             host,
             &format!("hub --config {config}"),
         ))

@@ -30,6 +30,10 @@ pub fn binary() -> PathBuf {
     })
 }
 
+fn binary_of(host: &Host) -> PathBuf {
+    host.chosen_synrace().unwrap_or_else(binary)
+}
+
 impl Host {
     /// Runs `synrace` with `arguments`, split at white space, to its end.
     #[track_caller]
@@ -76,7 +80,7 @@ impl Agent {
     /// Starts `synrace run` with exactly these `flags`, and waits until it is attached.
     #[track_caller]
     pub fn start(router: &Host, flags: &str) -> Agent {
-        Agent::start_binary(&binary(), router, flags)
+        Agent::start_binary(&binary_of(router), router, flags)
     }
 
     /// Like [`Agent::start`], from another file.
@@ -218,7 +222,7 @@ impl Drop for Agent {
 #[track_caller]
 fn start(host: &Host, arguments: &str) -> Process {
     Process::start(
-        host.command(binary())
+        host.command(binary_of(host))
             .args(STATE_DIR)
             .args(arguments.split_whitespace()),
     )

@@ -1,0 +1,73 @@
+//! Builds each release in `tests/releases.txt` from this repository's history, as
+//! `target/releases/COMMIT/synrace`, for the tests that compare the current build with it.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::cargo;
+use crate::system::{output, run, target_folder, workspace};
+
+/// Call it after the current release build, whose dependencies it borrows.
+pub fn build() -> Result<()> {
+    for line in include_str!("../../tests/releases.txt").lines() {
+        let (version, commit) = (line.split_once(' '))
+            .context("each line of tests/releases.txt is a version and a commit")?;
+        let folder = target_folder()?.join("releases").join(commit);
+        if !folder.join("synrace").exists() {
+            build_one(commit, &folder)
+                .with_context(|| format!("cannot build release {version}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn build_one(commit: &str, folder: &Path) -> Result<()> {
+    let source = folder.join("source");
+    if source.exists() {
+        fs::remove_dir_all(&source)?;
+    }
+    let target = source.join("target");
+    fs::create_dir_all(&target)?;
+    let archive = source.join("source.tar");
+    run(Command::new("git")
+        .current_dir(workspace())
+        .args(["archive", commit, "--output"])
+        .arg(&archive))
+    .context(
+        "it comes from git's history; use a clone, after `git fetch --unshallow` if shallow",
+    )?;
+    run(Command::new("tar")
+        .current_dir(&source)
+        .arg("-xf")
+        .arg(archive))?;
+
+    // Cargo cannot tell the release's crates from the current ones of the same names. So it gets a
+    // copy of the current build, from which those are cleaned out.
+    run(Command::new("cp")
+        .current_dir(target_folder()?)
+        .args(["-a", "release", "CACHEDIR.TAG"])
+        .arg(&target))?;
+    let old_cargo = |subcommand| {
+        let mut cargo = cargo(subcommand);
+        cargo.current_dir(&source);
+        cargo.env("CARGO_TARGET_DIR", &target);
+        cargo.env("CARGO_BUILD_BUILD_DIR", &target);
+        cargo
+    };
+    run(old_cargo("clean").args(["--release", "--workspace"]))?;
+
+    // Optimising its own crates would take several times as long, and no test measures it.
+    let members = output(old_cargo("metadata").args(["--no-deps", "--format-version=1"]))?;
+    let members: Value = serde_json::from_str(&members)?;
+    let names = (members["packages"].as_array().into_iter().flatten())
+        .filter_map(|package| package["name"].as_str());
+    run(old_cargo("build")
+        .args(["--release", "--package", "synrace"])
+        .args(names.map(|name| format!("--config=profile.release.package.{name}.opt-level=0"))))?;
+    fs::rename(target.join("release/synrace"), folder.join("synrace"))?;
+    Ok(fs::remove_dir_all(source)?)
+}
