@@ -1,4 +1,4 @@
-//! Why a packet or a frame went no further.
+//! The reasons for which a packet or a frame is dropped, and their counters.
 
 use std::collections::BTreeMap;
 
@@ -13,9 +13,9 @@ macro_rules! reasons {
 
 reasons! {
     QueueFull = "queue_full",
-    /// Its flow has kept a queue standing, and is told to slow down.
+    /// CoDel dropped it, because its flow keeps a standing queue.
     QueueDelay = "queue_delay",
-    /// It waited for a second.
+    /// It was queued for more than a second.
     Stale = "stale",
     SessionEnded = "session_ended",
     Duplicate = "duplicate",
@@ -28,7 +28,7 @@ reasons! {
     NoSuchConnection = "no_such_connection",
     HandshakeLimit = "handshake_limit",
     HandshakeFailed = "handshake_failed",
-    /// A TCP segment of no stream, which is answered with a reset.
+    /// A TCP segment that belongs to no stream. It is answered with a reset.
     NoSuchStream = "no_such_stream",
     /// Its SYN is held until the hub has connected.
     StreamOpening = "stream_opening",

@@ -5,6 +5,7 @@ use std::io;
 use std::str::FromStr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::hmac;
 use ring::rand::SystemRandom;
 use ring::signature::{Ed25519KeyPair, KeyPair};
 use serde::{Deserialize, Serialize};
@@ -49,7 +50,14 @@ impl PrivateKey {
         self.public
     }
 
-    /// What its file holds.
+    /// A secret for one purpose, which stays the same across restarts.
+    pub(crate) fn derive(&self, purpose: &str) -> hmac::Key {
+        let root = hmac::Key::new(hmac::HMAC_SHA256, &self.seed);
+        let derived = hmac::sign(&root, purpose.as_bytes());
+        hmac::Key::new(hmac::HMAC_SHA256, derived.as_ref())
+    }
+
+    /// The key as it is stored in its file.
     pub fn reveal(&self) -> String {
         BASE64_STANDARD.encode(self.seed)
     }

@@ -1,21 +1,22 @@
 //! Bonding: one encrypted subtunnel per link between a router and a hub.
 //!
 //! Everything outside `io` takes the time as an argument and touches no socket, so it runs the same
-//! in simulated time. A packet goes through:
+//! in simulated time. Each `tick` does what is due and says when to call it next.
 //!
-//! - `router` or `hub`, which make the subtunnels and hold a `peer` for the other end;
-//! - that peer's `session`, where it waits in its flow's `queue`;
-//! - `schedule`, which gives it to the subtunnel of one `lane`;
-//! - `transport`, as a `frame` in a QUIC datagram; and `reassembly` at the other end.
+//! 1. `router` or `hub` sets up the subtunnels, and keeps a `peer` for the other end.
+//! 2. A packet waits in its flow's `queue`, in that peer's `session`.
+//! 3. `schedule` picks a `member` link for it.
+//! 4. `transport` sends it as a `frame` in a QUIC datagram, and `reassembly` restores it.
 //!
-//! In proxy mode, `proxy` takes the LAN's TCP packets aside, and their bytes travel as `streams`.
+//! In proxy mode, `proxy` terminates the LAN's TCP connections, whose bytes travel as `streams`.
 
+mod class;
 mod drops;
 mod frame;
 mod hub;
 mod io;
 mod keys;
-mod lane;
+mod member;
 mod packet;
 mod peer;
 mod proxy;
@@ -32,8 +33,11 @@ mod tests;
 mod trains;
 mod transport;
 
+pub use class::Class;
+pub use hub::HubPolicy;
 pub use io::{Device, Hub, Router, TERMINATOR_COMMAND, make_terminator, measure};
 pub use keys::{NotAKey, PrivateKey, PublicKey};
 pub use report::*;
+pub use schedule::Scheduler;
 pub use settings::*;
 pub use trains::LONGEST_MEASUREMENT;

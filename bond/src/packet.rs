@@ -1,4 +1,4 @@
-//! Reads and amends IP packets, which may come from a peer and be anything.
+//! Parses and rewrites IP packets, which may come from a peer and be malformed.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
@@ -159,7 +159,7 @@ impl Header {
         let before = sum(packet, &range);
         packet[range.clone()].copy_from_slice(new);
         if let Some(checksum) = checksum {
-            amend(packet, checksum, before, sum(packet, &range));
+            update_checksum(packet, checksum, before, sum(packet, &range));
             let is_datagram = matches!(self.flow.protocol, UDP | UDP_LITE);
             if is_datagram && word(packet, checksum) == Some(0) {
                 packet[checksum..checksum + 2].fill(0xff);
@@ -174,7 +174,7 @@ impl Header {
             (IpAddr::V4(new), true) => {
                 let before = sum(packet, &(12..20));
                 self.overwrite(packet, 12 + 4 * is_destination, &new.octets());
-                amend(packet, 10, before, sum(packet, &(12..20)));
+                update_checksum(packet, 10, before, sum(packet, &(12..20)));
             }
             (IpAddr::V6(new), false) => {
                 self.overwrite(packet, 8 + 16 * is_destination, &new.octets());
@@ -184,7 +184,7 @@ impl Header {
     }
 
     /// Where the packet starts that an ICMP error quotes.
-    fn quotation(&self, packet: &[u8]) -> Option<usize> {
+    fn quoted_offset(&self, packet: &[u8]) -> Option<usize> {
         let at = self.transport?;
         let is_error = matches!(
             (self.is_ipv4(), self.flow.protocol, packet.get(at)?),
@@ -201,7 +201,7 @@ impl Header {
         mut replacement: impl FnMut(IpAddr) -> Option<IpAddr>,
     ) -> Option<()> {
         self.set_address(packet, end, replacement(self.address(end))?);
-        if self.quotation(packet).is_none() {
+        if self.quoted_offset(packet).is_none() {
             return Some(());
         }
         let opposite = match end {
@@ -209,26 +209,26 @@ impl Header {
             End::Destination => End::Source,
         };
         let new = replacement(self.quoted(packet)?.address(opposite))?;
-        self.amend_quoted(packet, |quoted, bytes| {
+        self.rewrite_quoted(packet, |quoted, bytes| {
             quoted.set_address(bytes, opposite, new)
         })
     }
 
     /// The header of the packet that an ICMP error is about.
     pub fn quoted(&self, packet: &[u8]) -> Option<Self> {
-        Self::of(packet.get(self.quotation(packet)?..)?)
+        Self::of(packet.get(self.quoted_offset(packet)?..)?)
     }
 
-    pub fn amend_quoted(
+    pub fn rewrite_quoted(
         &self,
         packet: &mut [u8],
         change: impl FnOnce(Self, &mut [u8]),
     ) -> Option<()> {
-        let (quoted, start) = (self.quoted(packet)?, self.quotation(packet)?);
+        let (quoted, start) = (self.quoted(packet)?, self.quoted_offset(packet)?);
         let range = start..packet.len();
         let before = sum(packet, &range);
         change(quoted, &mut packet[start..]);
-        amend(packet, start - ICMP_HEADER + 2, before, sum(packet, &range));
+        update_checksum(packet, start - ICMP_HEADER + 2, before, sum(packet, &range));
         Some(())
     }
 
@@ -290,7 +290,7 @@ fn fold(mut sum: u64) -> u16 {
 }
 
 /// RFC 1624. A quoted packet may end before its checksum.
-fn amend(packet: &mut [u8], at: usize, before: u16, after: u16) {
+fn update_checksum(packet: &mut [u8], at: usize, before: u16, after: u16) {
     if let Some(old) = word(packet, at) {
         let new = !fold([!old, !before, after].map(u64::from).iter().sum());
         packet[at..at + 2].copy_from_slice(&new.to_be_bytes());

@@ -1,35 +1,38 @@
-//! One end's side of a bond, the same on a router and on a hub: its lanes and its session.
-//! Like all of the core it has no sockets and no clock.
+//! The state that a router keeps for its hub, and a hub for each router: member links and session.
 
 use std::time::{Duration, Instant};
 
+use crate::class::Class;
 use crate::drops::{Drops, Reason};
 use crate::frame::{Frame, PACKET_OVERHEAD};
-use crate::lane::Lane;
+use crate::keys::PublicKey;
+use crate::member::Member;
 use crate::packet::{Header, SYN};
-use crate::session::{Fleet, Session};
+use crate::report::BondReport;
+use crate::schedule::Scheduler;
+use crate::session::{ActivePaths, Session};
+use crate::settings::{DEVICE_MTU, Families, Mode};
 use crate::streams::Streams;
-use crate::transport::{Subtunnel, Wire};
-use crate::{BondReport, Class, DEVICE_MTU, Families, Mode, PublicKey, Scheduler};
+use crate::transport::UdpSink;
 
 const HOUSEKEEPING: Duration = Duration::from_millis(250);
-/// QUIC's probes have grown rare by then, so a new connection finds the link's return sooner.
+/// By then QUIC's probes have backed off, so a new connection notices the link's return sooner.
 const LONGEST_SILENCE: Duration = Duration::from_secs(3);
 /// A session outlasts a loss of all links for this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const SESSION_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Peer {
     pub key: PublicKey,
-    pub lanes: Vec<Lane>,
+    pub members: Vec<Member>,
     pub session: Session,
-    pub choice: Option<(Mode, Scheduler)>,
+    pub config: Option<(Mode, Scheduler)>,
     pub families: Families,
     pub drops: Drops,
     pub random: fastrand::Rng,
     pub last_worked: Option<Instant>,
     sessions: u64,
     next_housekeeping: Instant,
-    /// When to call [`Peer::turn`] at the latest.
+    /// When to call [`Peer::tick`] at the latest.
     pub due: Instant,
 }
 
@@ -38,9 +41,9 @@ impl Peer {
         let mut random = fastrand::Rng::with_seed(seed);
         Self {
             key,
-            lanes: Vec::new(),
+            members: Vec::new(),
             session: Session::new(now, Scheduler::Htmt, &mut random),
-            choice: None,
+            config: None,
             families: Families::default(),
             drops: Drops::default(),
             random,
@@ -52,19 +55,17 @@ impl Peer {
     }
 
     /// Ends the session with all its subtunnels, and readies the next.
-    pub fn restart(&mut self, now: Instant, reason: &str, wire: &mut dyn Wire) {
-        for lane in &mut self.lanes {
-            lane.close(now, reason, wire);
+    pub fn restart(&mut self, now: Instant, reason: &str, udp: &mut dyn UdpSink) {
+        for member in &mut self.members {
+            member.close(now, reason, udp);
         }
-        let packets = self.session.cargo.queues.packets();
+        let packets = self.session.buffers.queues.packets();
         self.drops.add(Reason::SessionEnded, packets);
-        let scheduler = self.choice.map_or(Scheduler::Htmt, |choice| choice.1);
-        let ended = std::mem::replace(
-            &mut self.session,
-            Session::new(now, scheduler, &mut self.random),
-        );
+        let scheduler = self.config.map_or(Scheduler::Htmt, |config| config.1);
+        let next = Session::new(now, scheduler, &mut self.random);
+        let ended = std::mem::replace(&mut self.session, next);
         self.session.local_id = ended.local_id.wrapping_add(1);
-        self.session.cargo.streams.succeed(ended.cargo.streams);
+        self.streams().take_over(ended.buffers.streams);
         self.due = now;
     }
 
@@ -74,17 +75,18 @@ impl Peer {
         self.sessions += 1;
     }
 
-    pub fn has_lost_patience(&self, now: Instant) -> bool {
-        self.session.remote_id.is_some() && self.last_worked.is_some_and(|at| now > at + PATIENCE)
+    pub fn has_timed_out(&self, now: Instant) -> bool {
+        let is_too_old = |at| now > at + SESSION_TIMEOUT;
+        self.session.remote_id.is_some() && self.last_worked.is_some_and(is_too_old)
     }
 
-    pub fn close_lane(&mut self, now: Instant, index: usize, reason: &str, wire: &mut dyn Wire) {
-        let returned = self.lanes[index].close(now, reason, wire);
-        self.session.take_back(now, returned);
+    pub fn disconnect(&mut self, now: Instant, index: usize, reason: &str, udp: &mut dyn UdpSink) {
+        let unacked = self.members[index].close(now, reason, udp);
+        self.session.reinject(now, unacked);
         self.due = now;
     }
 
-    /// Queues a packet for the other end. Returns whether it is its flow's first for a while.
+    /// Queues a packet for the other end. Returns whether its flow is new, or was idle.
     pub fn send_packet(
         &mut self,
         now: Instant,
@@ -97,7 +99,7 @@ impl Peer {
             return false;
         }
         self.clamp_mss(now, header, &mut packet);
-        let queues = &mut self.session.cargo.queues;
+        let queues = &mut self.session.buffers.queues;
         let (flow, is_new) = queues.id_of(&header.flow);
         queues.push(now, flow, packet.into(), &mut self.drops);
         self.session.schedule.wake(now, flow, class);
@@ -107,36 +109,31 @@ impl Peer {
 
     pub fn clamp_mss(&self, now: Instant, header: &Header, packet: &mut [u8]) {
         if (header.tcp_flags(packet)).is_some_and(|flags| flags & SYN != 0) {
-            let subtunnels = self.lanes.iter().filter_map(|lane| lane.subtunnel.as_ref());
+            let subtunnels = self.members.iter().filter_map(|one| one.subtunnel.as_ref());
             if let Some(room) = subtunnels.map(|one| one.expected_room(now)).min() {
                 header.clamp_mss(packet, room - PACKET_OVERHEAD);
             }
         }
     }
 
-    /// The next frame that has come in on a lane.
+    /// The next frame that has arrived on a member link.
     pub fn next_frame(&mut self, now: Instant, index: usize) -> Option<Frame> {
         self.due = now;
+        let subtunnel = self.members.get_mut(index)?.subtunnel.as_mut()?;
         loop {
-            match self
-                .lanes
-                .get_mut(index)?
-                .subtunnel
-                .as_mut()?
-                .next_frame()?
-            {
+            match subtunnel.next_frame()? {
                 Ok(frame) => return Some(frame),
                 Err(_) => self.drops.count(Reason::MalformedFrame),
             }
         }
     }
 
-    /// Takes a frame that means the same at both ends. Returns the packet that it completes.
+    /// Handles the frames that router and hub treat alike. Returns a packet once it is complete.
     pub fn accept(&mut self, now: Instant, frame: Frame) -> Option<(Header, Vec<u8>)> {
         match frame {
             Frame::Padding(_) => {}
-            Frame::Packet(piece) => {
-                let mut packet = self.session.reassembly.add(piece, &mut self.drops)?;
+            Frame::Packet(fragment) => {
+                let mut packet = self.session.reassembly.add(fragment, &mut self.drops)?;
                 if let Some(header) = Header::of(&packet) {
                     self.clamp_mss(now, &header, &mut packet);
                     return Some((header, packet));
@@ -154,44 +151,44 @@ impl Peer {
     }
 
     pub fn streams(&mut self) -> &mut Streams {
-        &mut self.session.cargo.streams
+        &mut self.session.buffers.streams
     }
 
     fn rank_in_use(&self) -> Option<u8> {
-        let working = self.lanes.iter().filter(|lane| lane.working().is_some());
-        working.map(|lane| lane.rank).min()
+        let working = self.members.iter().filter(|member| member.is_working());
+        working.map(|member| member.rank).min()
     }
 
     /// Does all that is due, and sends all that can be sent.
-    pub fn turn(&mut self, now: Instant, wire: &mut dyn Wire) {
-        if self.session.is_overrun() {
-            self.restart(now, "too much has gone unacknowledged", wire);
+    pub fn tick(&mut self, now: Instant, udp: &mut dyn UdpSink) {
+        if self.session.is_overloaded() {
+            self.restart(now, "too much has gone unacknowledged", udp);
         }
-        self.tend_lanes(now, wire);
+        self.run_timers(now, udp);
         if now >= self.next_housekeeping {
             self.next_housekeeping = now + HOUSEKEEPING;
             self.session.expire(now, &mut self.drops);
-            self.lanes.iter_mut().for_each(|lane| lane.record(now));
+            self.members.iter_mut().for_each(|one| one.record(now));
         }
         let scheduled = self.dispatch(now);
         self.due = scheduled.map_or(self.next_housekeeping, |at| at.min(self.next_housekeeping));
-        for subtunnel in (self.lanes.iter_mut()).filter_map(|lane| lane.subtunnel.as_mut()) {
-            subtunnel.transmit(now, wire);
+        for subtunnel in (self.members.iter_mut()).filter_map(|member| member.subtunnel.as_mut()) {
+            subtunnel.transmit(now, udp);
             self.due = subtunnel.due().map_or(self.due, |due| due.min(self.due));
         }
     }
 
-    fn tend_lanes(&mut self, now: Instant, wire: &mut dyn Wire) {
-        for index in 0..self.lanes.len() {
-            let Some(subtunnel) = &mut self.lanes[index].subtunnel else {
+    fn run_timers(&mut self, now: Instant, udp: &mut dyn UdpSink) {
+        for index in 0..self.members.len() {
+            let Some(subtunnel) = &mut self.members[index].subtunnel else {
                 continue;
             };
             subtunnel.advance(now);
             let is_silent =
-                subtunnel.pulse.silence(now) > LONGEST_SILENCE.max(6 * subtunnel.srtt());
+                subtunnel.liveness.silence(now) > LONGEST_SILENCE.max(6 * subtunnel.srtt());
             let silence = is_silent.then_some("the other end has stopped answering");
-            if let Some(reason) = subtunnel.ending().or(silence).map(str::to_owned) {
-                self.close_lane(now, index, &reason, wire);
+            if let Some(reason) = subtunnel.close_reason().or(silence).map(str::to_owned) {
+                self.disconnect(now, index, &reason, udp);
             }
         }
     }
@@ -201,29 +198,25 @@ impl Peer {
         if rank.is_some() {
             self.last_worked = Some(now);
         }
-        let mut fleet = Fleet {
-            paths: Vec::new(),
-            subtunnels: Vec::new(),
-        };
-        for lane in &mut self.lanes {
-            let path = lane.path();
-            let Some(subtunnel): Option<&mut Subtunnel> = lane.subtunnel.as_mut() else {
+        let mut active = ActivePaths::default();
+        for member in &mut self.members {
+            let path = member.path();
+            let Some(subtunnel) = &mut member.subtunnel else {
                 continue;
             };
-            // With nowhere else to go, its frames had better wait for their acknowledgement.
-            if subtunnel.pulse.is_stalled() && rank.is_some() {
-                subtunnel.manifest.recall();
+            // Reinject a stalled subtunnel's frames only if another one can carry them.
+            if subtunnel.liveness.is_stalled() && rank.is_some() {
+                subtunnel.tracker.abandon_all();
             }
-            self.session
-                .take_back(now, subtunnel.manifest.take_returned());
-            let stands_by = rank.is_some_and(|rank| lane.rank > rank);
-            subtunnel.pulse.stands_by = stands_by;
-            if let Some(path) = path.filter(|_| !stands_by && !subtunnel.pulse.is_stalled()) {
-                fleet.paths.push(path);
-                fleet.subtunnels.push(subtunnel);
+            self.session.reinject(now, subtunnel.tracker.take_unacked());
+            let is_standby = rank.is_some_and(|rank| member.rank > rank);
+            subtunnel.liveness.is_standby = is_standby;
+            if let Some(path) = path.filter(|_| !is_standby && !subtunnel.liveness.is_stalled()) {
+                active.paths.push(path);
+                active.subtunnels.push(subtunnel);
             }
         }
-        self.session.dispatch(now, fleet, &mut self.drops)
+        self.session.dispatch(now, active, &mut self.drops)
     }
 
     pub fn report(&self, now: Instant) -> BondReport {
@@ -231,13 +224,13 @@ impl Peer {
         BondReport {
             public_key: self.key,
             up: rank.is_some(),
-            mode: self.choice.map(|choice| choice.0),
-            scheduler: self.choice.map(|choice| choice.1),
+            mode: self.config.map(|config| config.0),
+            scheduler: self.config.map(|config| config.1),
             families: self.families,
             sessions: self.sessions,
-            queued_bytes: self.session.cargo.queues.bytes() as u64,
-            proxy: self.session.cargo.streams.report(),
-            subtunnels: (self.lanes.iter().map(|lane| lane.report(now, rank))).collect(),
+            queued_bytes: self.session.buffers.queues.bytes() as u64,
+            proxy: self.session.buffers.streams.report(),
+            subtunnels: (self.members.iter().map(|member| member.report(now, rank))).collect(),
             drops: self.drops.by_name(),
         }
     }

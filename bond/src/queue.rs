@@ -1,4 +1,4 @@
-//! Packets that wait for a subtunnel: one queue a flow, each kept short as CoDel does (RFC 8289).
+//! Packets that wait for a subtunnel. Each flow has a queue, which CoDel keeps short (RFC 8289).
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -12,8 +12,8 @@ use crate::packet::FlowKey;
 use crate::schedule::{FlowId, FlowMap};
 
 pub const MAX_QUEUED_BYTES: usize = 4 << 20;
-/// What a packet costs beside its bytes, so that small ones are bounded too.
-const BOOKKEEPING: usize = 96;
+/// The memory that a packet takes beyond its bytes, so that small ones are bounded too.
+const PACKET_COST: usize = 96;
 /// Further flows share this many queues.
 const MAX_FLOWS: usize = 8192;
 const SHARED_QUEUES: u64 = 256;
@@ -27,7 +27,7 @@ struct FlowQueue {
     packets: VecDeque<(Instant, Bytes)>,
     cost: usize,
     last_arrival: Instant,
-    /// While the queue stands: when to drop next, and how often that has been done.
+    /// While there is a standing queue: when to drop next, and how many drops there have been.
     next_drop: Option<Instant>,
     drop_count: u32,
 }
@@ -40,7 +40,7 @@ pub struct Queues {
 impl FlowQueue {
     fn take(&mut self) -> Option<(Instant, Bytes)> {
         let front = self.packets.pop_front()?;
-        self.cost -= front.1.len() + BOOKKEEPING;
+        self.cost -= front.1.len() + PACKET_COST;
         Some(front)
     }
 
@@ -101,8 +101,8 @@ impl Queues {
             next_drop: None,
             drop_count: 0,
         });
-        flow.cost += packet.len() + BOOKKEEPING;
-        self.cost += packet.len() + BOOKKEEPING;
+        flow.cost += packet.len() + PACKET_COST;
+        self.cost += packet.len() + PACKET_COST;
         flow.last_arrival = now;
         flow.packets.push_back((now, packet));
         if self.cost > MAX_QUEUED_BYTES {
@@ -110,7 +110,7 @@ impl Queues {
         }
     }
 
-    /// The flows that hold most pay. It frees a good deal at once, as it has to look at every flow.
+    /// Drops from the largest queues. It frees much at once, as it has to sort every flow.
     fn make_room(&mut self, drops: &mut Drops) {
         let mut largest: Vec<_> = self.flows.values_mut().collect();
         largest.sort_unstable_by_key(|flow| std::cmp::Reverse(flow.cost));

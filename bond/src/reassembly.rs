@@ -1,4 +1,4 @@
-//! Puts packets together from their pieces, and lets each through only once.
+//! Reassembles packets from their fragments, and drops duplicates.
 
 use std::num::NonZeroUsize;
 
@@ -6,12 +6,12 @@ use lru::LruCache;
 use rangemap::RangeSet;
 
 use crate::drops::{Drops, Reason};
-use crate::frame::Piece;
+use crate::frame::Fragment;
 
-/// A copy is known for one if fewer packets than this have come since the original.
-const MEMORY: usize = 1 << 14;
+/// A duplicate is recognised if fewer packets than this have arrived since the original.
+const DUPLICATE_WINDOW: usize = 1 << 14;
 const MAX_UNFINISHED: NonZeroUsize = NonZeroUsize::new(128).unwrap();
-/// More than a packet is ever cut into.
+/// More fragments than an honest peer cuts a packet into.
 const MAX_GAPS: usize = 32;
 
 struct Unfinished {
@@ -20,7 +20,7 @@ struct Unfinished {
 }
 
 pub struct Reassembly {
-    /// The latest packet number for each remainder.
+    /// The latest finished packet number, indexed by that number modulo the window.
     finished: Vec<u32>,
     unfinished: LruCache<u32, Unfinished>,
 }
@@ -35,41 +35,42 @@ impl Default for Reassembly {
 }
 
 impl Reassembly {
-    pub fn add(&mut self, piece: Piece, drops: &mut Drops) -> Option<Vec<u8>> {
-        // Not before now, as a hub may have many peers that are away.
-        self.finished.resize(MEMORY, 0);
-        let (number, place) = (piece.packet, piece.packet as usize % MEMORY);
-        if self.finished[place] == number {
+    pub fn add(&mut self, fragment: Fragment, drops: &mut Drops) -> Option<Vec<u8>> {
+        // Allocated on first use, as a hub may have many peers that never connect.
+        self.finished.resize(DUPLICATE_WINDOW, 0);
+        let (number, index) = (fragment.packet, fragment.packet as usize % DUPLICATE_WINDOW);
+        if self.finished[index] == number {
             drops.count(Reason::Duplicate);
             return None;
         }
-        let packet = match piece.is_whole() {
-            true => piece.bytes.to_vec(),
-            false => self.complete(piece, drops)?,
+        let packet = match fragment.is_whole() {
+            true => fragment.bytes.to_vec(),
+            false => self.complete(fragment, drops)?,
         };
-        self.finished[place] = number;
+        self.finished[index] = number;
         self.unfinished.pop(&number);
         Some(packet)
     }
 
-    fn complete(&mut self, piece: Piece, drops: &mut Drops) -> Option<Vec<u8>> {
-        let length = usize::from(piece.packet_length);
-        if !self.unfinished.contains(&piece.packet) {
+    fn complete(&mut self, fragment: Fragment, drops: &mut Drops) -> Option<Vec<u8>> {
+        let length = usize::from(fragment.packet_length);
+        if !self.unfinished.contains(&fragment.packet) {
             let empty = Unfinished {
                 bytes: vec![0; length],
                 present: RangeSet::new(),
             };
-            if self.unfinished.push(piece.packet, empty).is_some() {
+            if self.unfinished.push(fragment.packet, empty).is_some() {
                 drops.count(Reason::Incomplete);
             }
         }
-        let Unfinished { bytes, present } = self.unfinished.get_mut(&piece.packet)?;
+        let Unfinished { bytes, present } = self.unfinished.get_mut(&fragment.packet)?;
         if bytes.len() != length || present.len() > MAX_GAPS {
             drops.count(Reason::MalformedFrame);
             return None;
         }
-        let range = usize::from(piece.offset)..usize::from(piece.offset) + piece.bytes.len();
-        bytes[range.clone()].copy_from_slice(&piece.bytes);
+        let range =
+            usize::from(fragment.offset)..usize::from(fragment.offset) + fragment.bytes.len();
+        bytes[range.clone()].copy_from_slice(&fragment.bytes);
         present.insert(range);
         (present.first() == Some(&(0..length))).then(|| std::mem::take(bytes))
     }

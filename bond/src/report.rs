@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Families, Mode, PublicKey, Scheduler};
+use crate::keys::PublicKey;
+use crate::schedule::Scheduler;
+use crate::settings::{Families, Mode};
 
 /// One end's view of what it shares with another. Its counters last as long as that end runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -17,9 +19,9 @@ pub struct BondReport {
     /// On a hub, `None` until the router has connected.
     pub mode: Option<Mode>,
     pub scheduler: Option<Scheduler>,
-    /// What the hub can send onward.
+    /// The families in which the hub can reach the Internet.
     pub families: Families,
-    /// Counts up whenever an end has restarted or given the other up.
+    /// Counts up whenever an end has restarted or timed out.
     pub sessions: u64,
     pub queued_bytes: u64,
     #[serde(flatten)]
@@ -34,7 +36,7 @@ pub struct BondReport {
 pub struct ProxyReport {
     pub streams: u64,
     pub streams_opened: u64,
-    /// By the server, by the hub's limits, or for being too many.
+    /// Refused by the server, by the hub's policy, or at the limit on streams.
     pub streams_refused: u64,
     pub streams_reset: u64,
     /// Waiting for a subtunnel or for a reader.
@@ -66,7 +68,7 @@ pub struct Estimate {
 #[serde(rename_all = "kebab-case")]
 pub enum SubtunnelState {
     Up,
-    /// It works, and a link of a better rank does too.
+    /// It works, but is unused because a link of a better rank works too.
     Standby,
     /// What it sent has gone unacknowledged for too long.
     Stalled,
@@ -77,7 +79,7 @@ pub enum SubtunnelState {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SubtunnelReport {
-    /// The router's interface. On a hub it is a peer's text.
+    /// The router's interface. On a hub this is untrusted text from the peer.
     pub link: String,
     pub state: SubtunnelState,
     /// Why its last connection ended, while it has none that works.

@@ -7,49 +7,50 @@ use std::time::{Duration, Instant};
 
 use lru::LruCache;
 
+use crate::class::Class;
 use crate::drops::Reason;
 use crate::frame::{Frame, HOSTS_PER_FRAME, Hello, Message, Welcome};
-use crate::lane::Lane;
+use crate::member::Member;
 use crate::packet::Header;
 use crate::peer::Peer;
-use crate::transport::quic::Caller;
-use crate::transport::{Arrival, Wire};
-use crate::{Class, Families, Link, Mode, Reachability, RouterSettings, Scheduler};
+use crate::schedule::Scheduler;
+use crate::settings::{Families, Link, Mode, Reachability, RouterSettings};
+use crate::transport::{Client, Subtunnel, UdpPacket, UdpSink};
 
-/// How long a call may take, before and after the hub is first heard.
-const RINGING: Duration = Duration::from_secs(3);
-const HANDSHAKE: Duration = Duration::from_secs(10);
-/// Between the starts of two calls. After many failures they grow rare, as a link may be metered.
-const SHORT_PAUSE: Duration = Duration::from_millis(500);
-const LONG_PAUSE: Duration = Duration::from_secs(10);
-const MANY_FAILURES: usize = 25;
-/// New connections wait for the bond this long before they race.
+/// How long to wait for the hub's first packet, and for the whole handshake.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The time between connection attempts. It grows after many failures, as a link may be metered.
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+const SLOW_RETRY_INTERVAL: Duration = Duration::from_secs(10);
+const FAST_RETRIES: usize = 25;
+/// After the last subtunnel fails, new connections still use the bond for this long.
 const GRACE: Duration = Duration::from_secs(2);
 const REMEMBERED_HOSTS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
-/// A router's sockets, one for each lane.
-pub trait Sockets: Wire {
-    /// Each call gets a new port, which a NAT with a stuck mapping has not seen.
+/// A router's sockets, one for each member link.
+pub trait Sockets: UdpSink {
+    /// Each attempt gets a new source port, in case a NAT's mapping for the old one is stuck.
     fn open(&mut self, socket: usize, link: &Link, source: IpAddr) -> io::Result<()>;
     fn close(&mut self, socket: usize);
 }
 
-/// Stands beside the lane of the same index.
-struct Line {
+/// What only the router knows of a link. It has the same index as the link's [`Member`].
+struct LinkState {
     link: Link,
-    next_call: Instant,
-    /// Calls since one succeeded.
-    calls: usize,
-    has_heard: bool,
+    next_attempt: Instant,
+    /// Connection attempts since the last one that succeeded.
+    attempts: usize,
+    has_response: bool,
 }
 
 pub struct RouterCore {
     pub peer: Peer,
-    caller: Caller,
-    choice: (Mode, Scheduler),
+    client: Client,
+    config: (Mode, Scheduler),
     hub: Vec<SocketAddr>,
-    lines: Vec<Line>,
-    next_lane: usize,
+    links: Vec<LinkState>,
+    next_member_id: usize,
     hosts: LruCache<IpAddr, ()>,
     /// Packets for the LAN.
     pub delivered: Vec<Vec<u8>>,
@@ -60,19 +61,19 @@ impl RouterCore {
         now: Instant,
         settings: &RouterSettings,
         seed: u64,
-        wire: &mut dyn Wire,
+        udp: &mut dyn UdpSink,
     ) -> io::Result<Self> {
-        let choice = (settings.mode, settings.scheduler);
+        let config = (settings.mode, settings.scheduler);
         let mut peer = Peer::new(now, settings.hub_key, seed);
-        peer.choice = Some(choice);
-        peer.restart(now, "", wire);
+        peer.config = Some(config);
+        peer.restart(now, "", udp);
         Ok(Self {
             peer,
-            caller: Caller::new(&settings.key, settings.hub_key)?,
-            choice,
+            client: Client::new(&settings.key, settings.hub_key)?,
+            config,
             hub: Vec::new(),
-            lines: Vec::new(),
-            next_lane: 0,
+            links: Vec::new(),
+            next_member_id: 0,
             hosts: LruCache::sparse(REMEMBERED_HOSTS),
             delivered: Vec::new(),
         })
@@ -80,45 +81,52 @@ impl RouterCore {
 
     pub fn set_hub(&mut self, now: Instant, hub: Vec<SocketAddr>) {
         if self.hub != hub {
-            self.lines.iter_mut().for_each(|line| line.next_call = now);
+            self.retry_now(now);
             self.hub = hub;
         }
     }
 
+    fn retry_now(&mut self, now: Instant) {
+        for state in &mut self.links {
+            state.next_attempt = now;
+        }
+    }
+
     pub fn set_links(&mut self, now: Instant, links: &[Link], sockets: &mut dyn Sockets) {
-        for index in (0..self.lines.len()).rev() {
-            let name = &self.lines[index].link.interface;
+        for index in (0..self.links.len()).rev() {
+            let name = &self.links[index].link.interface;
             if !links.iter().any(|link| link.interface == *name) {
-                self.peer.close_lane(now, index, "its link left", sockets);
-                sockets.close(self.peer.lanes.remove(index).id);
-                self.lines.remove(index);
+                self.peer.disconnect(now, index, "its link left", sockets);
+                sockets.close(self.peer.members.remove(index).id);
+                self.links.remove(index);
             }
         }
         for link in links {
-            let known = (self.lines.iter()).position(|line| line.link.interface == link.interface);
-            let fresh = Line {
+            let known =
+                (self.links.iter()).position(|state| state.link.interface == link.interface);
+            let fresh = LinkState {
                 link: link.clone(),
-                next_call: now,
-                calls: 0,
-                has_heard: false,
+                next_attempt: now,
+                attempts: 0,
+                has_response: false,
             };
             let Some(index) = known else {
-                let lane = Lane::new(self.next_lane, link.interface.clone(), link.rank);
-                self.peer.lanes.push(lane);
-                self.lines.push(fresh);
-                self.next_lane += 1;
+                let member = Member::new(self.next_member_id, link.interface.clone(), link.rank);
+                self.peer.members.push(member);
+                self.links.push(fresh);
+                self.next_member_id += 1;
                 continue;
             };
-            let (old, lane) = (&self.lines[index].link, &mut self.peer.lanes[index]);
+            let (old, member) = (&self.links[index].link, &mut self.peer.members[index]);
             // An address of the other family may come and go without harm.
-            let remote = lane.subtunnel.as_ref().and_then(|one| one.remote());
+            let remote = member.subtunnel.as_ref().and_then(|one| one.remote());
             let basis = |link: &Link| (link.ifindex, link.mtu, remote.map(|hub| source(link, hub)));
-            lane.rank = link.rank;
+            member.rank = link.rank;
             if basis(old) != basis(link) || remote.is_none() && old != link {
-                (self.peer).close_lane(now, index, "its link changed", sockets);
-                self.lines[index] = fresh;
+                (self.peer).disconnect(now, index, "its link changed", sockets);
+                self.links[index] = fresh;
             } else {
-                self.lines[index].link = fresh.link;
+                self.links[index].link = fresh.link;
             }
         }
     }
@@ -127,26 +135,33 @@ impl RouterCore {
         if self.peer.send_packet(now, header, class, packet) {
             self.hosts.put(header.flow.source, ());
             if class != Class::default() {
-                (self.peer.session).hint(Frame::FlowClass(header.flow.reversed(), class));
+                (self.peer.session)
+                    .try_send_control(Frame::FlowClass(header.flow.reversed(), class));
             }
         }
     }
 
-    pub fn receive(&mut self, now: Instant, socket: usize, arrival: Arrival, wire: &mut dyn Wire) {
-        let index = self.peer.lanes.iter().position(|lane| lane.id == socket);
+    pub fn receive(
+        &mut self,
+        now: Instant,
+        socket: usize,
+        packet: UdpPacket,
+        udp: &mut dyn UdpSink,
+    ) {
+        let index = self.peer.members.iter().position(|one| one.id == socket);
         let is_ours = |index: &usize| {
-            let subtunnel = self.peer.lanes[*index].subtunnel.as_mut();
-            subtunnel.is_some_and(|subtunnel| subtunnel.take_packet(now, arrival))
+            let subtunnel = self.peer.members[*index].subtunnel.as_mut();
+            subtunnel.is_some_and(|subtunnel| subtunnel.on_packet(now, packet))
         };
         let Some(index) = index.filter(is_ours) else {
             return self.peer.drops.count(Reason::NoSuchConnection);
         };
-        self.lines[index].has_heard = true;
+        self.links[index].has_response = true;
         while let Some(frame) = self.peer.next_frame(now, index) {
             match frame {
-                Frame::Welcome(welcome) => self.take_welcome(now, index, welcome, wire),
+                Frame::Welcome(welcome) => self.on_welcome(now, index, welcome, udp),
                 Frame::Padding(_) => {}
-                _ if !self.peer.lanes[index].is_greeted => {
+                _ if !self.peer.members[index].is_established => {
                     self.peer.drops.count(Reason::UnexpectedFrame);
                 }
                 Frame::Stream(_, Message::Open { .. }) => {
@@ -160,81 +175,85 @@ impl RouterCore {
         }
     }
 
-    fn take_welcome(&mut self, now: Instant, index: usize, welcome: Welcome, wire: &mut dyn Wire) {
+    fn on_welcome(&mut self, now: Instant, index: usize, welcome: Welcome, udp: &mut dyn UdpSink) {
         match self.peer.session.remote_id {
             None => {
                 self.peer.begin_session(now, welcome.session);
                 let hosts: Vec<_> = self.hosts.iter().rev().map(|(host, ())| *host).collect();
                 for some in hosts.chunks(HOSTS_PER_FRAME) {
-                    self.peer.session.notify(Frame::Hosts(some.into()));
+                    self.peer.session.send_control(Frame::Hosts(some.into()));
                 }
             }
-            // Starting afresh on both sides leaves no doubt about what either remembers.
+            // Restart here too, so that both ends begin with empty state.
             Some(known) if known != welcome.session => {
-                self.peer.restart(now, "the hub has restarted", wire);
-                self.lines.iter_mut().for_each(|line| line.next_call = now);
+                self.peer.restart(now, "the hub has restarted", udp);
+                self.retry_now(now);
                 return;
             }
             Some(_) => {}
         }
         self.peer.families = welcome.families;
-        self.peer.lanes[index].come_up();
-        self.lines[index].calls = 0;
+        self.peer.members[index].establish();
+        self.links[index].attempts = 0;
     }
 
-    /// Returns when to call it again, at the latest.
-    pub fn turn(&mut self, now: Instant, sockets: &mut dyn Sockets) -> Instant {
-        if self.peer.has_lost_patience(now) {
+    pub fn tick(&mut self, now: Instant, sockets: &mut dyn Sockets) -> Instant {
+        if self.peer.has_timed_out(now) {
             self.peer.restart(now, "the hub was away too long", sockets);
         }
-        for index in 0..self.lines.len() {
-            self.keep_line(now, index, sockets);
+        for index in 0..self.links.len() {
+            self.keep_connected(now, index, sockets);
         }
-        self.peer.turn(now, sockets);
-        let lines = self.lines.iter().zip(&self.peer.lanes);
-        let calls = lines.filter(|(_, lane)| lane.subtunnel.is_none());
-        calls.fold(self.peer.due, |due, (line, _)| due.min(line.next_call))
+        self.peer.tick(now, sockets);
+        let links = self.links.iter().zip(&self.peer.members);
+        let down = links.filter(|(_, member)| member.subtunnel.is_none());
+        down.fold(self.peer.due, |due, (state, _)| due.min(state.next_attempt))
     }
 
-    fn keep_line(&mut self, now: Instant, index: usize, sockets: &mut dyn Sockets) {
-        let (line, lane) = (&self.lines[index], &self.peer.lanes[index]);
-        let limit = if line.has_heard { HANDSHAKE } else { RINGING };
-        if !lane.is_greeted && (lane.subtunnel.as_ref()).is_some_and(|one| now > one.born + limit) {
+    fn keep_connected(&mut self, now: Instant, index: usize, sockets: &mut dyn Sockets) {
+        let (state, member) = (&self.links[index], &self.peer.members[index]);
+        let timeout = match state.has_response {
+            true => HANDSHAKE_TIMEOUT,
+            false => RESPONSE_TIMEOUT,
+        };
+        let is_late = |subtunnel: &Subtunnel| now > subtunnel.created + timeout;
+        if !member.is_established && member.subtunnel.as_ref().is_some_and(is_late) {
             let reason = "the hub does not answer; check `hub`, and that UDP reaches it";
-            self.peer.close_lane(now, index, reason, sockets);
+            self.peer.disconnect(now, index, reason, sockets);
         }
-        if self.peer.lanes[index].subtunnel.is_none()
-            && now >= self.lines[index].next_call
-            && let Err(error) = self.call(now, index, sockets)
+        if self.peer.members[index].subtunnel.is_none()
+            && now >= self.links[index].next_attempt
+            && let Err(error) = self.connect(now, index, sockets)
         {
-            self.peer.lanes[index].fail(&error.to_string());
+            self.peer.members[index].fail(&error.to_string());
         }
-        let (lane, session) = (&mut self.peer.lanes[index], self.peer.session.local_id);
-        if let Some(subtunnel) = &mut lane.subtunnel {
-            subtunnel.manifest.greet(Frame::Hello(Hello {
+        let (member, session) = (&mut self.peer.members[index], self.peer.session.local_id);
+        if let Some(subtunnel) = &mut member.subtunnel {
+            subtunnel.tracker.greet(Frame::Hello(Hello {
                 session,
-                mode: self.choice.0,
-                scheduler: self.choice.1,
-                rank: lane.rank,
-                link: lane.link.clone(),
+                mode: self.config.0,
+                scheduler: self.config.1,
+                rank: member.rank,
+                link: member.link.clone(),
             }));
         }
     }
 
     /// Tries the hub's addresses in turn.
-    fn call(&mut self, now: Instant, index: usize, sockets: &mut dyn Sockets) -> io::Result<()> {
-        let (line, lane) = (&mut self.lines[index], &mut self.peer.lanes[index]);
-        let way = ways(&line.link, &self.hub).map(|ways| ways[line.calls % ways.len()]);
-        line.calls += 1;
-        line.has_heard = false;
-        line.next_call = match line.calls < MANY_FAILURES {
-            true => now + SHORT_PAUSE,
-            false => now + LONG_PAUSE,
+    fn connect(&mut self, now: Instant, index: usize, sockets: &mut dyn Sockets) -> io::Result<()> {
+        let (state, member) = (&mut self.links[index], &mut self.peer.members[index]);
+        let pair = address_pairs(&state.link, &self.hub).map(|all| all[state.attempts % all.len()]);
+        state.attempts += 1;
+        state.has_response = false;
+        state.next_attempt = match state.attempts < FAST_RETRIES {
+            true => now + RETRY_INTERVAL,
+            false => now + SLOW_RETRY_INTERVAL,
         };
-        let (source, hub) = way?;
-        sockets.open(lane.id, &line.link, source)?;
+        let (source, hub) = pair?;
+        sockets.open(member.id, &state.link, source)?;
         let seed = self.peer.random.u64(..);
-        lane.subtunnel = Some(self.caller.call(now, hub, (lane.id, line.link.mtu), seed)?);
+        let socket = (member.id, state.link.mtu);
+        member.subtunnel = Some(self.client.connect(now, hub, socket, seed)?);
         Ok(())
     }
 
@@ -253,13 +272,13 @@ impl RouterCore {
     }
 }
 
-/// Each address of the hub that the link can call, with the source for it. Never none.
-pub fn ways(link: &Link, hub: &[SocketAddr]) -> io::Result<Vec<(IpAddr, SocketAddr)>> {
-    let ways: Vec<_> = (hub.iter())
+/// Pairs each hub address with the link's source address of that family. Fails if there is no pair.
+pub fn address_pairs(link: &Link, hub: &[SocketAddr]) -> io::Result<Vec<(IpAddr, SocketAddr)>> {
+    let pairs: Vec<_> = (hub.iter())
         .filter_map(|hub| Some((source(link, *hub)?, *hub)))
         .collect();
-    match (ways.is_empty(), hub.is_empty()) {
-        (false, _) => Ok(ways),
+    match (pairs.is_empty(), hub.is_empty()) {
+        (false, _) => Ok(pairs),
         (_, true) => Err(io::Error::other("the hub's name has not been resolved")),
         (_, false) => Err(io::Error::other("it has no address of the hub's family")),
     }

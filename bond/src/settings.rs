@@ -1,25 +1,27 @@
-//! What the two ends of a bond are told.
+//! The settings of a router's bond and of a hub.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{PrivateKey, PublicKey};
+use crate::keys::{PrivateKey, PublicKey};
+use crate::schedule::Scheduler;
 
-/// The MTU of the TUN devices. Packets that a subtunnel cannot take whole travel in pieces.
+/// The MTU of the TUN devices. A packet that is too large for a subtunnel travels in fragments.
 pub const DEVICE_MTU: u32 = 9000;
 pub const MAX_PEERS: usize = 1024;
-/// For each session in proxy mode.
+/// The most TCP connections that one session carries in proxy mode.
 pub const MAX_STREAMS: usize = 16_384;
 
-/// The hub gives each LAN host of each peer a stand-in address from these, which only its own
-/// kernel sees. That keeps peers with the same LAN addresses apart.
+/// The hub maps each LAN host of each peer to its own address from these pools, which only the
+/// hub's kernel sees. That keeps peers with the same LAN addresses apart.
 pub const NAT_POOL_V4: (Ipv4Addr, u8) = (Ipv4Addr::new(240, 0, 0, 0), 5);
 pub const NAT_POOL_V6: (Ipv6Addr, u8) = (
     Ipv6Addr::new(0xfd73, 0x796e, 0x7261, 0x6366, 0, 0, 0, 0),
     96,
 );
 
+/// A variant's position is its code in the protocol.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mode {
@@ -28,54 +30,12 @@ pub enum Mode {
     Proxy,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Scheduler {
-    /// HTMT, with busy flows kept on the subtunnel that gives them most.
-    Htmt,
-    /// HTMT's published rule alone.
-    HtmtPlain,
-    Lowrtt,
-    Otias,
-    Afmt,
-    RoundRobin,
-    Boost,
-}
-
 impl Mode {
     pub fn default_scheduler(self) -> Scheduler {
         match self {
             Self::Tunnel => Scheduler::Htmt,
             Self::Proxy => Scheduler::Boost,
         }
-    }
-}
-
-/// What a rule asks for its flows.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Class {
-    pub priority: bool,
-    pub replicate: bool,
-}
-
-impl Class {
-    pub const ALL: [Self; 4] = [
-        Self::from_bits(0),
-        Self::from_bits(1),
-        Self::from_bits(2),
-        Self::from_bits(3),
-    ];
-
-    pub(crate) const fn from_bits(bits: u8) -> Self {
-        Self {
-            priority: bits & 1 != 0,
-            replicate: bits & 2 != 0,
-        }
-    }
-
-    /// Its place in [`Class::ALL`], and its code in frames.
-    pub fn index(self) -> usize {
-        usize::from(self.priority) | usize::from(self.replicate) << 1
     }
 }
 
@@ -100,9 +60,9 @@ pub struct RouterSettings {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Link {
     pub interface: String,
-    /// A new one tells that the interface was made anew.
+    /// It changes when the interface is deleted and created again.
     pub ifindex: u32,
-    /// The source to use, for each family that it has.
+    /// One source address for each family that the link has.
     pub addresses: Vec<IpAddr>,
     pub mtu: u32,
     /// Only the working links of the lowest rank carry traffic.
@@ -112,9 +72,9 @@ pub struct Link {
 /// What the bond can carry now.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reachability {
-    /// None while the hub is unreachable.
+    /// Both are false while the hub is unreachable.
     pub families: Families,
-    /// The hub refuses traffic for itself, so that must stay out of the bond.
+    /// The hub drops traffic to its own addresses, so that traffic must stay out of the bond.
     pub hub_addresses: Vec<IpAddr>,
 }
 
@@ -123,14 +83,4 @@ pub struct HubSettings {
     pub listen: SocketAddr,
     pub key: PrivateKey,
     pub egress: String,
-}
-
-/// What may change while a hub runs.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct HubPolicy {
-    pub peers: Vec<PublicKey>,
-    /// Those in which the egress leads somewhere.
-    pub families: Families,
-    /// Every address of the machine. Peers may reach none of them.
-    pub own_addresses: Vec<IpAddr>,
 }

@@ -2,12 +2,23 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, BufMut, Bytes, TryGetError};
+use serde::de::DeserializeOwned;
+use serde::de::value::{Error, U32Deserializer};
 
-use super::Malformed;
-
+/// A frame starts with its kind and its length.
+pub const HEADER: usize = 3;
 /// Stream numbers and offsets have 48 bits.
-pub const WIDE: usize = 6;
+pub const U48: usize = 6;
+
+#[derive(Debug, PartialEq)]
+pub struct Malformed;
+
+impl From<TryGetError> for Malformed {
+    fn from(_: TryGetError) -> Self {
+        Self
+    }
+}
 
 pub fn take(from: &mut Bytes, length: usize) -> Result<Bytes, Malformed> {
     (length <= from.len())
@@ -15,13 +26,10 @@ pub fn take(from: &mut Bytes, length: usize) -> Result<Bytes, Malformed> {
         .ok_or(Malformed)
 }
 
-pub fn code<T: PartialEq>(all: &[T], one: T) -> u8 {
-    all.iter().take_while(|other| **other != one).count() as u8
-}
-
-pub fn get_coded<T: Copy>(body: &mut Bytes, all: &[T]) -> Result<T, Malformed> {
-    let code = usize::from(body.try_get_u8()?);
-    all.get(code).copied().ok_or(Malformed)
+/// Reads an enum whose code is its variant's position, which is how serde numbers variants.
+pub fn get_variant<T: DeserializeOwned>(body: &mut Bytes) -> Result<T, Malformed> {
+    let code = U32Deserializer::<Error>::new(body.try_get_u8()?.into());
+    T::deserialize(code).map_err(|_| Malformed)
 }
 
 pub fn get_link(body: &mut Bytes) -> Result<String, Malformed> {

@@ -1,67 +1,56 @@
-//! What travels inside the QUIC datagrams. docs/bond-internals.md describes it for good: a later
-//! release may add kinds, and fields at the end of a frame that has no payload, but change nothing.
+//! The frames inside the QUIC datagrams, as docs/bond-internals.md specifies them. A later release
+//! may add kinds, and fields at the end of a frame that has no payload, but may change nothing.
 
 mod fields;
 mod stream;
 
 use std::net::IpAddr;
 
-use bytes::{Buf, BufMut, Bytes, TryGetError};
+use bytes::{Buf, BufMut, Bytes};
 
+use crate::class::Class;
 use crate::packet::FlowKey;
-use crate::{Class, DEVICE_MTU, Families, Mode, Scheduler};
+use crate::schedule::Scheduler;
+use crate::settings::{DEVICE_MTU, Families, Mode};
+pub use fields::Malformed;
 use fields::*;
 pub use stream::{CHUNK_OVERHEAD, Message, Refusal};
 
-/// The kind and the length.
-const HEADER: usize = 3;
 pub const PACKET_OVERHEAD: usize = HEADER + 4;
-const PIECE_OVERHEAD: usize = PACKET_OVERHEAD + 4;
-/// Less is not worth a header.
-const SMALLEST_PIECE: usize = 64;
-/// So many fit the smallest datagram.
+const FRAGMENT_OVERHEAD: usize = PACKET_OVERHEAD + 4;
+/// A smaller fragment is not worth its header.
+const MIN_FRAGMENT: usize = 64;
+/// This many addresses fit the smallest datagram.
 pub const HOSTS_PER_FRAME: usize = 64;
 
 const PADDING: u8 = 0;
 const HELLO: u8 = 1;
 const WELCOME: u8 = 2;
 const PACKET: u8 = 3;
-const PIECE: u8 = 4;
+const FRAGMENT: u8 = 4;
 const HOST: u8 = 5;
 const FLOW_CLASS: u8 = 6;
 const MEASURE: u8 = 7;
 const TRAIN: u8 = 8;
-const TRAIN_SEEN: u8 = 9;
-
-/// Each one's code is its place here.
-const MODES: [Mode; 2] = [Mode::Tunnel, Mode::Proxy];
-const SCHEDULERS: [Scheduler; 7] = [
-    Scheduler::Htmt,
-    Scheduler::HtmtPlain,
-    Scheduler::Lowrtt,
-    Scheduler::Otias,
-    Scheduler::Afmt,
-    Scheduler::RoundRobin,
-    Scheduler::Boost,
-];
+const TRAIN_REPORT: u8 = 9;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Frame {
-    /// Asks for an acknowledgement, and takes up so many bytes.
+    /// Elicits an ACK, and carries this many zero bytes.
     Padding(u16),
     Hello(Hello),
     Welcome(Welcome),
-    Packet(Piece),
-    /// LAN hosts that a restarted hub should know before they next speak.
+    Packet(Fragment),
+    /// LAN hosts whose NAT mappings a restarted hub should restore, so that replies reach them.
     Hosts(Vec<IpAddr>),
     /// The class for the hub to give a flow's packets.
     FlowClass(FlowKey, Class),
     Stream(u64, Message),
-    /// In place of a hello: asks for packet trains, for so many milliseconds.
+    /// Sent in place of a hello: asks for packet trains for this many milliseconds.
     Measure(u32),
-    /// One packet of a numbered train, with so many bytes of filling.
+    /// One packet of a train: the train's number, and the bytes of padding.
     Train(u32, u16),
-    TrainSeen(TrainSeen),
+    TrainReport(TrainReport),
     /// From a later release.
     Unknown,
 }
@@ -85,7 +74,7 @@ pub struct Welcome {
 
 /// An IP packet, or a part of one.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Piece {
+pub struct Fragment {
     pub packet: u32,
     pub packet_length: u16,
     pub offset: u16,
@@ -93,22 +82,13 @@ pub struct Piece {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct TrainSeen {
+pub struct TrainReport {
     /// Since the measurement began.
     pub at_ms: u32,
     pub bits_per_second: u64,
 }
 
-#[derive(Debug, PartialEq)]
-pub struct Malformed;
-
-impl From<TryGetError> for Malformed {
-    fn from(_: TryGetError) -> Self {
-        Self
-    }
-}
-
-impl Piece {
+impl Fragment {
     /// `bytes` are at most [`DEVICE_MTU`].
     pub fn whole(packet: u32, bytes: Bytes) -> Self {
         Self {
@@ -140,8 +120,8 @@ impl Frame {
     pub fn size(&self) -> usize {
         match self {
             Self::Padding(length) => HEADER + usize::from(*length),
-            Self::Packet(piece) if piece.is_whole() => PACKET_OVERHEAD + piece.bytes.len(),
-            Self::Packet(piece) => PIECE_OVERHEAD + piece.bytes.len(),
+            Self::Packet(fragment) if fragment.is_whole() => PACKET_OVERHEAD + fragment.bytes.len(),
+            Self::Packet(fragment) => FRAGMENT_OVERHEAD + fragment.bytes.len(),
             Self::Stream(_, Message::Chunk { bytes, .. }) => CHUNK_OVERHEAD + bytes.len(),
             _ => {
                 let mut encoded = Vec::with_capacity(32);
@@ -159,16 +139,16 @@ impl Frame {
     /// Takes a frame of `room` bytes off the front of this larger one, if that can be done.
     pub fn split_to(&mut self, room: usize) -> Option<Self> {
         match self {
-            Self::Packet(piece) if room >= PIECE_OVERHEAD + SMALLEST_PIECE => {
-                let front = Piece {
-                    bytes: piece.bytes.split_to(room - PIECE_OVERHEAD),
-                    ..*piece
+            Self::Packet(fragment) if room >= FRAGMENT_OVERHEAD + MIN_FRAGMENT => {
+                let front = Fragment {
+                    bytes: fragment.bytes.split_to(room - FRAGMENT_OVERHEAD),
+                    ..*fragment
                 };
-                piece.offset += front.bytes.len() as u16;
+                fragment.offset += front.bytes.len() as u16;
                 Some(Self::Packet(front))
             }
             Self::Stream(stream, Message::Chunk { offset, bytes })
-                if room >= CHUNK_OVERHEAD + SMALLEST_PIECE =>
+                if room >= CHUNK_OVERHEAD + MIN_FRAGMENT =>
             {
                 let front = Message::Chunk {
                     offset: *offset,
@@ -203,9 +183,7 @@ impl Frame {
             }
             Self::Hello(hello) => {
                 out.put_u64(hello.session);
-                out.put_u8(code(&MODES, hello.mode));
-                out.put_u8(code(&SCHEDULERS, hello.scheduler));
-                out.put_u8(hello.rank);
+                out.put_slice(&[hello.mode as u8, hello.scheduler as u8, hello.rank]);
                 out.put_u8(hello.link.len() as u8);
                 out.put_slice(hello.link.as_bytes());
                 HELLO
@@ -215,14 +193,18 @@ impl Frame {
                 out.put_u8(u8::from(families.ipv4) | u8::from(families.ipv6) << 1);
                 WELCOME
             }
-            Self::Packet(piece) => {
-                out.put_u32(piece.packet);
-                if !piece.is_whole() {
-                    out.put_u16(piece.packet_length);
-                    out.put_u16(piece.offset);
+            Self::Packet(fragment) => {
+                out.put_u32(fragment.packet);
+                if !fragment.is_whole() {
+                    out.put_u16(fragment.packet_length);
+                    out.put_u16(fragment.offset);
                 }
-                out.put_slice(&piece.bytes);
-                if piece.is_whole() { PACKET } else { PIECE }
+                out.put_slice(&fragment.bytes);
+                if fragment.is_whole() {
+                    PACKET
+                } else {
+                    FRAGMENT
+                }
             }
             Self::Hosts(hosts) => {
                 hosts.iter().for_each(|host| put_address(out, *host));
@@ -235,22 +217,22 @@ impl Frame {
                 FLOW_CLASS
             }
             Self::Stream(stream, message) => {
-                out.put_uint(*stream, WIDE);
+                out.put_uint(*stream, U48);
                 message.encode(out)
             }
             Self::Measure(milliseconds) => {
                 out.put_u32(*milliseconds);
                 MEASURE
             }
-            Self::Train(number, filling) => {
+            Self::Train(number, padding) => {
                 out.put_u32(*number);
-                out.put_bytes(0, usize::from(*filling));
+                out.put_bytes(0, usize::from(*padding));
                 TRAIN
             }
-            Self::TrainSeen(seen) => {
-                out.put_u32(seen.at_ms);
-                out.put_u64(seen.bits_per_second);
-                TRAIN_SEEN
+            Self::TrainReport(report) => {
+                out.put_u32(report.at_ms);
+                out.put_u64(report.bits_per_second);
+                TRAIN_REPORT
             }
         }
     }
@@ -263,8 +245,8 @@ impl Frame {
             PADDING => Self::Padding(length),
             HELLO => Self::Hello(Hello {
                 session: body.try_get_u64()?,
-                mode: get_coded(body, &MODES)?,
-                scheduler: get_coded(body, &SCHEDULERS)?,
+                mode: get_variant(body)?,
+                scheduler: get_variant(body)?,
                 rank: body.try_get_u8()?,
                 link: get_link(body)?,
             }),
@@ -274,7 +256,7 @@ impl Frame {
                 let families = Families { ipv4, ipv6 };
                 Self::Welcome(Welcome { session, families })
             }
-            PACKET | PIECE => Self::Packet(get_piece(body, kind == PACKET)?),
+            PACKET | FRAGMENT => Self::Packet(get_fragment(body, kind == PACKET)?),
             HOST => {
                 let hosts = std::iter::from_fn(|| body.has_remaining().then(|| get_address(body)));
                 Self::Hosts(hosts.collect::<Result<_, _>>()?)
@@ -286,19 +268,19 @@ impl Frame {
             }
             MEASURE => Self::Measure(body.try_get_u32()?),
             TRAIN => Self::Train(body.try_get_u32()?, body.len() as u16),
-            TRAIN_SEEN => Self::TrainSeen(TrainSeen {
+            TRAIN_REPORT => Self::TrainReport(TrainReport {
                 at_ms: body.try_get_u32()?,
                 bits_per_second: body.try_get_u64()?,
             }),
             stream::OPEN..=stream::CREDIT => {
-                Self::Stream(body.try_get_uint(WIDE)?, Message::decode(kind, body)?)
+                Self::Stream(body.try_get_uint(U48)?, Message::decode(kind, body)?)
             }
             _ => Self::Unknown,
         })
     }
 }
 
-fn get_piece(body: &mut Bytes, is_whole: bool) -> Result<Piece, Malformed> {
+fn get_fragment(body: &mut Bytes, is_whole: bool) -> Result<Fragment, Malformed> {
     let packet = body.try_get_u32()?;
     let (packet_length, offset) = match is_whole {
         true => (body.len() as u16, 0),
@@ -308,7 +290,7 @@ fn get_piece(body: &mut Bytes, is_whole: bool) -> Result<Piece, Malformed> {
     if body.is_empty() || !fits || u32::from(packet_length) > DEVICE_MTU {
         return Err(Malformed);
     }
-    Ok(Piece {
+    Ok(Fragment {
         packet,
         packet_length,
         offset,

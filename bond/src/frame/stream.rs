@@ -4,11 +4,10 @@ use std::net::SocketAddr;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::fields::{WIDE, code, get_coded, get_endpoint, put_endpoint};
-use super::{HEADER, Malformed};
-use crate::Class;
+use super::fields::{HEADER, Malformed, U48, get_endpoint, get_variant, put_endpoint};
+use crate::class::Class;
 
-pub const CHUNK_OVERHEAD: usize = HEADER + 2 * WIDE;
+pub const CHUNK_OVERHEAD: usize = HEADER + 2 * U48;
 
 pub const OPEN: u8 = 16;
 const OPENED: u8 = 17;
@@ -18,13 +17,12 @@ const FINISH: u8 = 20;
 const RESET: u8 = 21;
 pub const CREDIT: u8 = 22;
 
-const REFUSALS: [Refusal; 3] = [Refusal::Refused, Refusal::Unreachable, Refusal::Silence];
-
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// A variant's position is its code in the protocol.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize)]
 pub enum Refusal {
     Refused,
     Unreachable,
-    Silence,
+    TimedOut,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,15 +37,15 @@ pub enum Message {
         offset: u64,
         bytes: Bytes,
     },
-    /// This direction ends after so many bytes.
+    /// This direction ends after this many bytes, like a FIN.
     Finish(u64),
-    /// Both directions end, this one after so many bytes.
+    /// Aborts both directions. This one ends after `length` bytes.
     Reset {
         length: u64,
-        /// It had finished, so its reader is to see the end first.
+        /// A `Finish` came first, so the reader is to see a clean end before the reset.
         is_whole: bool,
     },
-    /// So many bytes have left the receiver's buffer.
+    /// Flow control: the total bytes that the receiver's application has read.
     Credit(u64),
 }
 
@@ -55,7 +53,7 @@ impl Message {
     /// Returns the kind.
     pub(super) fn encode(&self, out: &mut Vec<u8>) -> u8 {
         let mut count = |kind, count: &u64| {
-            out.put_uint(*count, WIDE);
+            out.put_uint(*count, U48);
             kind
         };
         match self {
@@ -63,7 +61,7 @@ impl Message {
             Self::Credit(consumed) => count(CREDIT, consumed),
             Self::Opened => OPENED,
             Self::Reset { length, is_whole } => {
-                out.put_uint(*length, WIDE);
+                out.put_uint(*length, U48);
                 out.put_u8((*is_whole).into());
                 RESET
             }
@@ -73,11 +71,11 @@ impl Message {
                 OPEN
             }
             Self::Refused(refusal) => {
-                out.put_u8(code(&REFUSALS, *refusal));
+                out.put_u8(*refusal as u8);
                 REFUSED
             }
             Self::Chunk { offset, bytes } => {
-                out.put_uint(*offset, WIDE);
+                out.put_uint(*offset, U48);
                 out.put_slice(bytes);
                 CHUNK
             }
@@ -92,17 +90,17 @@ impl Message {
             },
             OPENED => Self::Opened,
             // A later release may know more reasons.
-            REFUSED => Self::Refused(get_coded(body, &REFUSALS).unwrap_or(Refusal::Refused)),
+            REFUSED => Self::Refused(get_variant(body).unwrap_or(Refusal::Refused)),
             CHUNK => Self::Chunk {
-                offset: body.try_get_uint(WIDE)?,
+                offset: body.try_get_uint(U48)?,
                 bytes: std::mem::take(body),
             },
-            FINISH => Self::Finish(body.try_get_uint(WIDE)?),
+            FINISH => Self::Finish(body.try_get_uint(U48)?),
             RESET => Self::Reset {
-                length: body.try_get_uint(WIDE)?,
+                length: body.try_get_uint(U48)?,
                 is_whole: body.try_get_u8()? != 0,
             },
-            _ => Self::Credit(body.try_get_uint(WIDE)?),
+            _ => Self::Credit(body.try_get_uint(U48)?),
         })
     }
 }

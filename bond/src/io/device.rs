@@ -1,4 +1,4 @@
-//! A TUN device. The kernel hands over whole bursts, and gets them back as such.
+//! A TUN device with GSO and GRO, so that one system call moves many packets.
 
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
@@ -7,28 +7,28 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use tun_rs::{DeviceBuilder, GROTable, SyncDevice, VIRTIO_NET_HDR_LEN};
 
-use crate::DEVICE_MTU;
 use crate::drops::{Drops, Reason};
 use crate::packet::Header;
+use crate::settings::DEVICE_MTU;
 
-const LARGEST_BURST: usize = VIRTIO_NET_HDR_LEN + u16::MAX as usize;
-/// Enough for a burst of segments as small as 256 bytes.
+const MAX_GSO_BYTES: usize = VIRTIO_NET_HDR_LEN + u16::MAX as usize;
+/// Enough for a GSO packet with segments as small as 256 bytes.
 const SEGMENTS: usize = 256;
-/// Lasts through a few milliseconds in which the thread does not run.
+/// Enough for a few milliseconds in which the thread does not run.
 const QUEUE_PACKETS: u32 = 4096;
 const WRITE_BATCH: usize = 48;
-/// Packets read before the subtunnels get their turn.
+/// The most packets to read before serving the subtunnels.
 const READ_BATCH: usize = 256;
 
 pub struct Device {
     tun: SyncDevice,
-    /// mio tells only of changes, so this holds until a read finds nothing.
+    /// mio is edge-triggered, so this stays set until a read would block.
     pub(super) is_readable: bool,
 }
 
 /// Shared by a thread's devices. Pages that are never touched cost nothing.
 pub(super) struct Buffers {
-    burst: Vec<u8>,
+    gso_packet: Vec<u8>,
     segments: Vec<Vec<u8>>,
     sizes: Vec<usize>,
     merged: Vec<Vec<u8>>,
@@ -38,13 +38,13 @@ pub(super) struct Buffers {
 impl Default for Buffers {
     fn default() -> Self {
         Self {
-            burst: vec![0; LARGEST_BURST],
+            gso_packet: vec![0; MAX_GSO_BYTES],
             segments: (0..SEGMENTS)
                 .map(|_| vec![0; DEVICE_MTU as usize])
                 .collect(),
             sizes: vec![0; SEGMENTS],
             merged: (0..WRITE_BATCH)
-                .map(|_| Vec::with_capacity(LARGEST_BURST))
+                .map(|_| Vec::with_capacity(MAX_GSO_BYTES))
                 .collect(),
             table: GROTable::new(),
         }
@@ -58,7 +58,7 @@ impl Device {
         Self::new((builder.tx_queue_len(QUEUE_PACKETS).inherit_enable_state()).build_sync()?)
     }
 
-    /// One without offloads, from another network namespace.
+    /// Wraps a device from another network namespace. It has no offloads.
     pub(super) fn adopt(descriptor: OwnedFd) -> io::Result<Self> {
         // SAFETY: the descriptor is open, and its ownership passes to the device.
         Self::new(unsafe { SyncDevice::from_fd(descriptor.into_raw_fd()) }?)
@@ -90,7 +90,7 @@ impl Device {
         let (mut packets, mut attempts) = (Vec::new(), 0..READ_BATCH);
         while self.is_readable && packets.len() < READ_BATCH && attempts.next().is_some() {
             let (segments, sizes) = (&mut buffers.segments, &mut buffers.sizes);
-            match (self.tun).recv_multiple(&mut buffers.burst, segments, sizes, 0) {
+            match (self.tun).recv_multiple(&mut buffers.gso_packet, segments, sizes, 0) {
                 Ok(count) => {
                     for (segment, size) in segments.iter().zip(&sizes[..count]) {
                         match Header::of(&segment[..*size]) {

@@ -1,4 +1,4 @@
-//! A hub, running.
+//! Runs a hub on its socket and TUN device.
 
 use std::io;
 use std::time::Instant;
@@ -7,25 +7,26 @@ use mio::Token;
 use mio::event::Event;
 
 use super::device::{Buffers, Device};
-use super::onward::Onward;
 use super::udp::Udp;
-use super::worker::{DEVICES, RELAYS, SOCKETS, Work, Worker, random_seed};
+use super::upstream::Upstreams;
+use super::worker::{DEVICES, RELAYS, SOCKETS, Task, Worker, random_seed};
 use crate::drops::Reason;
-use crate::hub::HubCore;
-use crate::transport::Wire;
-use crate::{HubPolicy, HubReport, HubSettings};
+use crate::hub::{HubCore, HubPolicy};
+use crate::report::HubReport;
+use crate::settings::HubSettings;
+use crate::transport::UdpSink;
 
 /// Runs until it is dropped.
 pub struct Hub {
-    worker: Worker<HubWork>,
+    worker: Worker<HubTask>,
 }
 
-struct HubWork {
+struct HubTask {
     core: HubCore,
     udp: Udp,
     device: Device,
     buffers: Buffers,
-    onward: Onward,
+    upstreams: Upstreams,
 }
 
 impl Hub {
@@ -36,26 +37,26 @@ impl Hub {
             let mut core = HubCore::new(now, &settings.key, random_seed()?)?;
             core.set_policy(now, policy, &mut udp);
             device.register(registry, Token(DEVICES))?;
-            Ok(HubWork {
+            Ok(HubTask {
                 core,
                 udp,
                 device,
                 buffers: Buffers::default(),
-                onward: Onward::new(registry, settings.egress)?,
+                upstreams: Upstreams::new(registry, settings.egress)?,
             })
         })?;
         Ok(Self { worker })
     }
 
     pub fn set_policy(&self, policy: HubPolicy) {
-        self.worker.mailbox.tell(move |work| {
-            work.onward.keep_peers(|key| policy.peers.contains(key));
-            (work.core).set_policy(Instant::now(), policy, &mut work.udp);
+        self.worker.mailbox.tell(move |task| {
+            task.upstreams.keep_peers(|key| policy.peers.contains(key));
+            (task.core).set_policy(Instant::now(), policy, &mut task.udp);
         });
     }
 
     pub fn report(&self) -> HubReport {
-        let report = (self.worker.mailbox).ask(|work| work.core.report(Instant::now()));
+        let report = (self.worker.mailbox).ask(|task| task.core.report(Instant::now()));
         report.unwrap_or_default()
     }
 
@@ -64,16 +65,16 @@ impl Hub {
     }
 }
 
-impl Work for HubWork {
-    fn notice(&mut self, event: &Event) {
+impl Task for HubTask {
+    fn on_event(&mut self, event: &Event) {
         match event.token().0 {
             DEVICES => self.device.is_readable = true,
-            RELAYS.. => self.onward.notice(event),
-            token => self.udp.notice(token - SOCKETS),
+            RELAYS.. => self.upstreams.on_event(event),
+            token => self.udp.on_event(token - SOCKETS),
         }
     }
 
-    fn turn(&mut self) -> io::Result<Instant> {
+    fn tick(&mut self) -> io::Result<Instant> {
         let (now, core) = (Instant::now(), &mut self.core);
         for (_, arrival) in self.udp.read() {
             core.receive(now, arrival, &mut self.udp);
@@ -82,18 +83,14 @@ impl Work for HubWork {
         for (header, packet) in self.device.read(&mut self.buffers, &mut core.drops)? {
             core.send_packet(now, &header, packet);
         }
-        self.onward.turn(now, core);
-        let due = core.turn(now, &mut self.udp);
-        self.udp.wants_stamps = !core.measurements.is_empty();
+        self.upstreams.tick(now, core);
+        let due = core.tick(now, &mut self.udp);
+        self.udp.wants_timestamps = !core.measurements.is_empty();
         self.udp.flush();
         let failures = std::mem::take(&mut self.udp.failures);
         core.drops.add(Reason::SocketError, failures);
-        let is_busy = self.udp.is_readable()
-            || self.device.is_readable
-            || core
-                .peers
-                .values_mut()
-                .any(|peer| !peer.streams().events.is_empty());
+        let has_events = (core.peers.values_mut()).any(|peer| !peer.streams().events.is_empty());
+        let is_busy = self.udp.is_readable() || self.device.is_readable || has_events;
         Ok(if is_busy { now } else { due })
     }
 

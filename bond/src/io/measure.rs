@@ -9,11 +9,11 @@ use mio::{Events, Poll};
 use super::router::resolve;
 use super::udp::Udp;
 use super::worker::{SOCKETS, random_seed};
-use crate::router::{Sockets, ways};
+use crate::report::Measurement;
+use crate::router::{Sockets, address_pairs};
+use crate::settings::{Link, RouterSettings};
 use crate::trains::Trains;
-use crate::transport::Wire;
-use crate::transport::quic::Caller;
-use crate::{Link, Measurement, RouterSettings};
+use crate::transport::{Client, UdpSink};
 
 /// Blocks for `duration` and a little more. Its connections are its own, so an agent may be running.
 pub fn measure(
@@ -22,15 +22,13 @@ pub fn measure(
     duration: Duration,
 ) -> io::Result<Vec<Measurement>> {
     let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(16));
-    let (caller, hub) = (
-        Caller::new(&settings.key, settings.hub_key)?,
-        resolve(&settings.hub),
-    );
+    let client = Client::new(&settings.key, settings.hub_key)?;
+    let hub = resolve(&settings.hub);
     let mut udp = Udp::new(poll.registry())?;
-    udp.wants_stamps = true;
+    udp.wants_timestamps = true;
     let (mut results, mut running) = (Vec::new(), Vec::new());
     for (socket, link) in links.iter().enumerate() {
-        let trains = start(&caller, &hub, (socket, link), duration, &mut udp);
+        let trains = start(&client, &hub, (socket, link), duration, &mut udp);
         results.push(Measurement {
             link: link.interface.clone(),
             problem: trains.as_ref().err().map(io::Error::to_string),
@@ -42,14 +40,14 @@ pub fn measure(
         let now = Instant::now();
         for (socket, arrival) in udp.read() {
             if let Some(trains) = &mut running[socket] {
-                let (bytes, stamp) = (arrival.packet.len(), arrival.stamp);
-                trains.subtunnel.take_packet(now, arrival);
-                trains.read(now, bytes, stamp);
+                let (bytes, timestamp) = (arrival.bytes.len(), arrival.timestamp);
+                trains.subtunnel.on_packet(now, arrival);
+                trains.read(now, bytes, timestamp);
             }
         }
         let mut dues = Vec::new();
         for (slot, result) in running.iter_mut().zip(&mut results) {
-            let due = slot.as_mut().and_then(|trains| trains.turn(now, &mut udp));
+            let due = slot.as_mut().and_then(|trains| trains.tick(now, &mut udp));
             if let Some(over) = slot.take_if(|_| due.is_none()) {
                 (result.download, result.upload) = (over.inbound, over.outbound);
                 result.problem = over.problem;
@@ -61,25 +59,23 @@ pub fn measure(
             return Ok(results);
         };
         let due = if udp.is_readable() { now } else { due };
-        match poll.poll(
-            &mut events,
-            Some(due.saturating_duration_since(Instant::now())),
-        ) {
+        let timeout = due.saturating_duration_since(Instant::now());
+        match poll.poll(&mut events, Some(timeout)) {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
-            _ => (events.iter()).for_each(|event| udp.notice(event.token().0 - SOCKETS)),
+            _ => (events.iter()).for_each(|event| udp.on_event(event.token().0 - SOCKETS)),
         }
     }
 }
 
 fn start(
-    caller: &Caller,
+    client: &Client,
     hub: &[SocketAddr],
     (socket, link): (usize, &Link),
     duration: Duration,
     udp: &mut Udp,
 ) -> io::Result<Trains> {
-    let (source, hub) = ways(link, hub)?[0];
+    let (source, hub) = address_pairs(link, hub)?[0];
     udp.open(socket, link, source)?;
-    let subtunnel = caller.call(Instant::now(), hub, (socket, link.mtu), random_seed()?)?;
+    let subtunnel = client.connect(Instant::now(), hub, (socket, link.mtu), random_seed()?)?;
     Ok(Trains::ask(subtunnel, duration))
 }

@@ -1,14 +1,14 @@
-//! Runs the core on real sockets and devices, in a thread of its own.
+//! Runs the protocol on real sockets and devices, in a thread of its own.
 
 mod device;
 mod hub;
 mod measure;
 mod namespace;
-mod onward;
 mod relay;
 mod router;
 mod terminator;
 mod udp;
+mod upstream;
 mod worker;
 
 pub use device::Device;

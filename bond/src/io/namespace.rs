@@ -1,4 +1,4 @@
-//! Makes the terminator: a TUN device and a listener in a network namespace of their own.
+//! Makes the TCP terminator of proxy mode: a TUN device and a listener in their own namespace.
 //!
 //! A child process makes them and hands them over, since only a process with one thread may enter
 //! the user namespace that an agent without CAP_SYS_ADMIN needs for it.
@@ -16,9 +16,10 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 use socket2::{Domain, Socket, Type};
 use tun_rs::DeviceBuilder;
 
-use super::{Device, relay};
-use crate::MAX_STREAMS;
+use super::device::Device;
+use super::relay;
 use crate::proxy::{TERMINATOR_PORT, TERMINATOR_V4, TERMINATOR_V6};
+use crate::settings::MAX_STREAMS;
 
 /// Given this as its only argument, the program must call [`make_terminator`] before it has threads.
 pub const TERMINATOR_COMMAND: &str = "make-terminator";
@@ -72,8 +73,8 @@ pub(super) fn start_terminator() -> io::Result<(Device, TcpListener)> {
     Ok((Device::adopt(tun)?, listener.into()))
 }
 
-/// The child may not, as this call wants CAP_NET_ADMIN outside any user namespace. It applies to the
-/// network namespace of the socket.
+/// The parent does this, because the ioctl needs CAP_NET_ADMIN in the initial user namespace. It
+/// applies to the socket's network namespace.
 fn lengthen_queue(socket: &OwnedFd) -> io::Result<()> {
     // SAFETY: it is plain data, for which zeroes are valid.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };

@@ -11,13 +11,13 @@ use mio::{Interest, Registry, Token};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
 
-use crate::streams::{Pumped, Socket, Streams};
+use crate::streams::{PumpStatus, Socket, Streams};
 
-/// The application's own keepalives stop at the router, so a peer that has vanished is found here.
+/// The application's keepalives end at the router, so these detect a host that has vanished.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(300))
     .with_interval(Duration::from_secs(30));
-/// Keeps a stopped reader's bytes out of the kernel, where credit could not bound them.
+/// TCP_NOTSENT_LOWAT. Without it, bytes for a stalled reader would escape our flow control.
 const UNSENT_IN_KERNEL: u32 = 32 << 10;
 
 pub struct Relay {
@@ -56,7 +56,7 @@ impl Relay {
         })
     }
 
-    pub fn notice(&mut self, event: &Event) {
+    pub fn on_event(&mut self, event: &Event) {
         self.is_readable |= event.is_readable() || event.is_read_closed();
         self.is_writable |= event.is_writable();
         if event.is_error() {
@@ -78,19 +78,19 @@ impl Relay {
 
     /// Returns whether to keep it. Dropping it resets the connection, unless that ended cleanly.
     pub fn pump(&mut self, streams: &mut Streams, stream: u64, scratch: &mut Vec<u8>) -> bool {
-        let pumped = streams.pump(stream, self, scratch);
-        // A reset that follows a whole answer must not overtake its last bytes.
+        let status = streams.pump(stream, self, scratch);
+        // After a complete response, an RST must not overtake the last bytes.
         let is_whole =
-            pumped == Pumped::Broken && self.has_sent_fin && self.has_unacknowledged_bytes();
-        if pumped == Pumped::Finished || is_whole {
+            status == PumpStatus::Broken && self.has_sent_fin && self.has_unacknowledged_bytes();
+        if status == PumpStatus::Finished || is_whole {
             // It cannot fail on an open socket.
             SockRef::from(&self.socket).set_linger(None).ok();
         }
-        pumped == Pumped::Going
+        status == PumpStatus::Open
     }
 }
 
-/// Spares the system call where the last one found nothing and no event has come since.
+/// Skips the system call if the last one would have blocked and no event has come since.
 fn if_ready(is_ready: &mut bool, call: impl FnOnce() -> io::Result<usize>) -> io::Result<usize> {
     let outcome = match is_ready {
         true => call(),

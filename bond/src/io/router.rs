@@ -1,4 +1,4 @@
-//! A router's bond, running.
+//! Runs a router's end of the bond on its sockets and TUN devices.
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -11,23 +11,26 @@ use mio::event::Event;
 use super::device::{Buffers, Device};
 use super::terminator::Terminator;
 use super::udp::Udp;
-use super::worker::{DEVICES, Mailbox, RELAYS, SOCKETS, TERMINATOR, Work, Worker, random_seed};
+use super::worker::{DEVICES, Mailbox, RELAYS, SOCKETS, TERMINATOR, Task, Worker, random_seed};
+use crate::class::Class;
 use crate::drops::Reason;
+use crate::keys::PublicKey;
 use crate::peer::Peer;
+use crate::report::BondReport;
 use crate::router::RouterCore;
-use crate::transport::Wire;
-use crate::{BondReport, Class, Families, Link, Mode, PublicKey, Reachability, RouterSettings};
+use crate::settings::{Families, Link, Mode, Reachability, RouterSettings};
+use crate::transport::UdpSink;
 
 const LOOKUP_PAUSE: Duration = Duration::from_secs(5);
 
 /// Runs until it is dropped.
 pub struct Router {
-    worker: Worker<RouterWork>,
+    worker: Worker<RouterTask>,
     reach: Arc<Mutex<Reachability>>,
     hub_key: PublicKey,
 }
 
-struct RouterWork {
+struct RouterTask {
     core: RouterCore,
     udp: Udp,
     /// The default class comes first, and takes all packets for the LAN.
@@ -43,8 +46,8 @@ struct RouterWork {
 }
 
 impl Router {
-    /// `orphans` are the clients and servers of an earlier router's TCP connections, which are reset
-    /// in proxy mode. `on_change` is called whenever [`Router::reachability`] changes.
+    /// `orphans` are the TCP connections of an earlier agent, as client and server. Proxy mode
+    /// resets them. `on_change` is called whenever [`Router::reachability`] changes.
     pub fn start(
         settings: RouterSettings,
         mut devices: Vec<(Class, Device)>,
@@ -72,7 +75,7 @@ impl Router {
             }
             let is_proxy = settings.mode == Mode::Proxy;
             let terminator = is_proxy.then(|| Terminator::start(registry, orphans));
-            Ok(RouterWork {
+            Ok(RouterTask {
                 core,
                 udp,
                 devices,
@@ -93,8 +96,8 @@ impl Router {
     }
 
     pub fn set_links(&self, links: Vec<Link>) {
-        self.worker.mailbox.tell(move |work| {
-            (work.core).set_links(Instant::now(), &links, &mut work.udp);
+        self.worker.mailbox.tell(move |task| {
+            (task.core).set_links(Instant::now(), &links, &mut task.udp);
         });
     }
 
@@ -108,7 +111,7 @@ impl Router {
     }
 
     pub fn report(&self) -> BondReport {
-        let report = (self.worker.mailbox).ask(|work| work.core.peer.report(Instant::now()));
+        let report = (self.worker.mailbox).ask(|task| task.core.peer.report(Instant::now()));
         let now = Instant::now();
         report.unwrap_or_else(|| Peer::new(now, self.hub_key, 0).report(now))
     }
@@ -123,7 +126,7 @@ pub(super) fn resolve(hub: &[String]) -> Vec<SocketAddr> {
     found.flatten().collect()
 }
 
-impl RouterWork {
+impl RouterTask {
     fn write_to_lan(&mut self) {
         let (device, core) = (&self.devices[0].1, &mut self.core);
         let proxied = self.terminator.as_mut().map(|one| &mut one.proxy.for_lan);
@@ -135,13 +138,13 @@ impl RouterWork {
     fn read_from_lan(&mut self, now: Instant) -> io::Result<()> {
         let core = &mut self.core;
         if let Some(terminator) = &mut self.terminator {
-            terminator.follow_streams(now, &mut core.peer);
+            terminator.on_stream_events(now, &mut core.peer);
         }
         for (class, device) in &mut self.devices {
             for (header, packet) in device.read(&mut self.buffers, &mut core.peer.drops)? {
                 let tunnelled = match &mut self.terminator {
                     Some(one) => {
-                        (one.proxy).take_from_lan(now, (header, packet), *class, &mut core.peer)
+                        (one.proxy).on_lan_packet(now, (header, packet), *class, &mut core.peer)
                     }
                     None => Some(packet),
                 };
@@ -153,7 +156,7 @@ impl RouterWork {
         Ok(())
     }
 
-    /// Names are looked up again for as long as the hub is away, since it may have moved.
+    /// Resolves the hub's names again while it is unreachable, since its address may have changed.
     fn look_up_hub(&mut self, now: Instant, is_away: bool) -> io::Result<()> {
         if (self.next_lookup.take_if(|due| is_away && *due <= now)).is_none() {
             return Ok(());
@@ -161,12 +164,12 @@ impl RouterWork {
         let (hub, mailbox) = (self.hub.clone(), self.mailbox.clone());
         let look_up = move || {
             let found = resolve(&hub);
-            mailbox.tell(move |work| {
+            mailbox.tell(move |task| {
                 let now = Instant::now();
-                work.next_lookup = Some(now + LOOKUP_PAUSE);
+                task.next_lookup = Some(now + LOOKUP_PAUSE);
                 if !found.is_empty() {
-                    work.core.set_hub(now, found);
-                    work.announced = None;
+                    task.core.set_hub(now, found);
+                    task.announced = None;
                 }
             });
         };
@@ -174,16 +177,16 @@ impl RouterWork {
     }
 }
 
-impl Work for RouterWork {
-    fn notice(&mut self, event: &Event) {
+impl Task for RouterTask {
+    fn on_event(&mut self, event: &Event) {
         match event.token().0 {
             token @ DEVICES..TERMINATOR => self.devices[token - DEVICES].1.is_readable = true,
-            token @ SOCKETS..RELAYS => self.udp.notice(token - SOCKETS),
-            _ => (self.terminator.iter_mut()).for_each(|terminator| terminator.notice(event)),
+            token @ SOCKETS..RELAYS => self.udp.on_event(token - SOCKETS),
+            _ => (self.terminator.iter_mut()).for_each(|terminator| terminator.on_event(event)),
         }
     }
 
-    fn turn(&mut self) -> io::Result<Instant> {
+    fn tick(&mut self) -> io::Result<Instant> {
         let now = Instant::now();
         for (socket, arrival) in self.udp.read() {
             self.core.receive(now, socket, arrival, &mut self.udp);
@@ -191,11 +194,11 @@ impl Work for RouterWork {
         self.write_to_lan();
         self.read_from_lan(now)?;
         if let Some(terminator) = &mut self.terminator {
-            terminator.turn(now, &mut self.core.peer, &mut self.buffers)?;
+            terminator.tick(now, &mut self.core.peer, &mut self.buffers)?;
         }
         self.write_to_lan();
         let core = &mut self.core;
-        let due = core.turn(now, &mut self.udp);
+        let due = core.tick(now, &mut self.udp);
         self.udp.flush();
         let failures = std::mem::take(&mut self.udp.failures);
         core.peer.drops.add(Reason::SocketError, failures);
@@ -206,32 +209,25 @@ impl Work for RouterWork {
         }
         self.look_up_hub(now, families == Families::default())?;
         let events = &mut self.core.peer.streams().events;
-        let (is_proxy_busy, proxy_due) = match &self.terminator {
-            Some(terminator) => (
-                terminator.device.is_readable || !events.is_empty(),
-                terminator.due(),
-            ),
-            None => {
-                events.clear();
-                (false, None)
-            }
-        };
-        let is_readable = self.devices.iter().any(|(_, device)| device.is_readable);
-        Ok(
-            match is_proxy_busy || is_readable || self.udp.is_readable() {
-                true => now,
-                false => proxy_due.map_or(due, |other| other.min(due)),
-            },
-        )
+        if self.terminator.is_none() {
+            events.clear();
+        }
+        let terminator = self.terminator.as_ref();
+        let is_busy = !events.is_empty()
+            || terminator.is_some_and(|one| one.device.is_readable)
+            || self.devices.iter().any(|(_, device)| device.is_readable)
+            || self.udp.is_readable();
+        let due = (terminator.and_then(Terminator::due)).map_or(due, |other| other.min(due));
+        Ok(if is_busy { now } else { due })
     }
 
     fn stop(&mut self) {
         let now = Instant::now();
         (self.core.peer).restart(now, "the router has stopped", &mut self.udp);
-        // Closing the sockets makes the resets that their clients are to get.
+        // Closing the sockets generates RSTs, which still have to reach the clients.
         if let Some(terminator) = &mut self.terminator {
             let (peer, buffers) = (&mut self.core.peer, &mut self.buffers);
-            terminator.follow_streams(now, peer);
+            terminator.on_stream_events(now, peer);
             while terminator.device.is_readable
                 && terminator.collect_packets(now, peer, buffers).is_ok()
             {}

@@ -1,4 +1,4 @@
-//! The router's sockets in proxy mode, and the packets to and from them.
+//! Terminates the LAN's TCP connections in proxy mode, and relays them to their streams.
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,11 +15,10 @@ use super::worker::{LISTENER, RELAYS, TERMINATOR};
 use crate::drops::Reason;
 use crate::packet::{FlowKey, TCP};
 use crate::peer::Peer;
-use crate::proxy::{Proxy, provocation};
+use crate::proxy::{Proxy, stray_syn_ack};
 use crate::streams::Event;
 
-/// The connections of an earlier agent are provoked in small lots, as their answers have to fit the
-/// device's queue.
+/// An earlier agent's connections are reset in batches, so that the replies fit the device's queue.
 const ORPHANS_AT_ONCE: usize = 200;
 const ORPHAN_PAUSE: Duration = Duration::from_millis(20);
 
@@ -27,11 +26,11 @@ pub struct Terminator {
     pub proxy: Proxy,
     pub device: Device,
     listener: TcpListener,
-    has_callers: bool,
+    can_accept: bool,
     registry: Registry,
     relays: HashMap<u64, Relay>,
     /// Streams whose sockets have had an event.
-    stirred: Vec<u64>,
+    ready: Vec<u64>,
     scratch: Vec<u8>,
     orphans: Vec<(SocketAddr, SocketAddr)>,
     next_orphans: Instant,
@@ -47,25 +46,25 @@ impl Terminator {
             proxy: Proxy::new(now),
             device,
             listener,
-            has_callers: false,
+            can_accept: false,
             registry: registry.try_clone()?,
             relays: HashMap::new(),
-            stirred: Vec::new(),
+            ready: Vec::new(),
             scratch: Vec::new(),
             orphans,
             next_orphans: now,
         })
     }
 
-    pub fn notice(&mut self, event: &mio::event::Event) {
+    pub fn on_event(&mut self, event: &mio::event::Event) {
         match event.token().0 {
             TERMINATOR => self.device.is_readable = true,
-            LISTENER => self.has_callers = true,
+            LISTENER => self.can_accept = true,
             token => {
                 let stream = (token - RELAYS) as u64;
                 if let Some(relay) = self.relays.get_mut(&stream) {
-                    relay.notice(event);
-                    self.stirred.push(stream);
+                    relay.on_event(event);
+                    self.ready.push(stream);
                 }
             }
         }
@@ -76,11 +75,11 @@ impl Terminator {
     }
 
     /// Leaves packets in `proxy.for_lan`.
-    pub fn turn(&mut self, now: Instant, peer: &mut Peer, buffers: &mut Buffers) -> io::Result<()> {
-        self.follow_streams(now, peer);
+    pub fn tick(&mut self, now: Instant, peer: &mut Peer, buffers: &mut Buffers) -> io::Result<()> {
+        self.on_stream_events(now, peer);
         (self.device).write(&mut self.proxy.for_terminator, buffers, &mut peer.drops);
         self.accept(peer);
-        for stream in std::mem::take(&mut self.stirred) {
+        for stream in std::mem::take(&mut self.ready) {
             if let Some(relay) = self.relays.get_mut(&stream)
                 && !relay.pump(peer.streams(), stream, &mut self.scratch)
             {
@@ -94,7 +93,7 @@ impl Terminator {
             self.next_orphans = now + ORPHAN_PAUSE;
             let some = (self.orphans).drain(self.orphans.len().saturating_sub(ORPHANS_AT_ONCE)..);
             let flows = some.map(|(client, server)| FlowKey::new(TCP, client, server));
-            (self.proxy.for_lan).extend(flows.filter_map(|flow| provocation(&flow)));
+            (self.proxy.for_lan).extend(flows.filter_map(|flow| stray_syn_ack(&flow)));
         }
         self.collect_packets(now, peer, buffers)
     }
@@ -106,18 +105,18 @@ impl Terminator {
         buffers: &mut Buffers,
     ) -> io::Result<()> {
         for packet in self.device.read(buffers, &mut peer.drops)? {
-            self.proxy.take_from_terminator(now, packet, peer);
+            self.proxy.on_terminator_packet(now, packet, peer);
         }
         Ok(())
     }
 
-    /// Must come before new packets from the LAN, as an ended session frees its streams' numbers.
-    pub fn follow_streams(&mut self, now: Instant, peer: &mut Peer) {
+    /// Call this before reading from the LAN, since a new session reuses stream numbers.
+    pub fn on_stream_events(&mut self, now: Instant, peer: &mut Peer) {
         for event in std::mem::take(&mut peer.streams().events) {
             match event {
                 Event::Opened(stream) => drop(self.proxy.release(now, stream)),
                 Event::Refused(stream, refusal) => drop(self.proxy.refuse(stream, refusal, peer)),
-                Event::Ready(stream) => self.stirred.push(stream),
+                Event::Ready(stream) => self.ready.push(stream),
                 Event::SessionEnded => {
                     self.relays.clear();
                     self.proxy.end_session(now);
@@ -128,12 +127,12 @@ impl Terminator {
         }
     }
 
-    /// After an error, as when no descriptor is free, the next turn tries again.
+    /// After an error such as EMFILE, the next tick tries again.
     fn accept(&mut self, peer: &mut Peer) {
-        while self.has_callers {
+        while self.can_accept {
             let (socket, from) = match self.listener.accept() {
                 Ok(accepted) => accepted,
-                Err(error) => return self.has_callers = error.kind() != io::ErrorKind::WouldBlock,
+                Err(error) => return self.can_accept = error.kind() != io::ErrorKind::WouldBlock,
             };
             let Some(stream) = self.proxy.accept(from) else {
                 continue;
@@ -146,7 +145,7 @@ impl Terminator {
                     self.proxy.close(Instant::now(), stream);
                 }
             }
-            self.stirred.push(stream);
+            self.ready.push(stream);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The subtunnels' sockets. Packets leave in bursts (GSO) and come in bursts (GRO).
+//! The subtunnels' UDP sockets. They send with GSO and receive with GRO.
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSliceMut};
@@ -15,27 +15,27 @@ use noq_udp::{RecvMeta, UdpSocketState};
 use socket2::{Domain, Socket, Type};
 
 use super::worker::SOCKETS;
-use crate::Link;
 use crate::router::Sockets;
-use crate::transport::{Arrival, Wire};
+use crate::settings::Link;
+use crate::transport::{UdpPacket, UdpSink};
 
 const SOCKET_BUFFER: usize = 4 << 20;
-const LARGEST_BURST: usize = 65_000;
-const BURSTS_PER_READ: usize = 8;
-/// Packets read from one socket before the rest gets its turn.
+const MAX_GSO_BYTES: usize = 65_000;
+const READ_BUFFERS: usize = 8;
+/// The most packets to read from one socket before doing other work.
 const READ_BATCH: usize = 256;
 
-struct Port {
+struct UdpSocket {
     socket: Socket,
     state: UdpSocketState,
-    /// The most in a burst. noq-udp's own count drops to 1 for good after any EINVAL, which a
-    /// stranger can cause by writing from port 0.
+    /// The most segments in a GSO batch. noq-udp's own limit drops to 1 for good after any EINVAL,
+    /// which anyone can cause by sending from port 0.
     segments: usize,
     is_readable: bool,
 }
 
 /// Packets for one destination. All but the last have the size of the first.
-struct Burst {
+struct GsoBatch {
     socket: usize,
     first: Transmit,
     packets: usize,
@@ -43,26 +43,26 @@ struct Burst {
 
 pub struct Udp {
     registry: Registry,
-    ports: BTreeMap<usize, Port>,
-    burst: Option<Burst>,
+    sockets: BTreeMap<usize, UdpSocket>,
+    batch: Option<GsoBatch>,
     outgoing: Vec<u8>,
     incoming: Vec<u8>,
-    /// Packets that could not be sent, since this was last taken.
+    /// Packets that could not be sent. The owner resets this when it counts them.
     pub failures: usize,
-    /// Makes reading slower, as the kernel tells only the time of the last packet read.
-    pub wants_stamps: bool,
+    /// Slows reading, since the kernel reports only the timestamp of the last packet read.
+    pub wants_timestamps: bool,
 }
 
 impl Udp {
     pub fn new(registry: &Registry) -> io::Result<Self> {
         Ok(Self {
             registry: registry.try_clone()?,
-            ports: BTreeMap::new(),
-            burst: None,
-            outgoing: Vec::with_capacity(LARGEST_BURST),
-            incoming: vec![0; BURSTS_PER_READ << 16],
+            sockets: BTreeMap::new(),
+            batch: None,
+            outgoing: Vec::with_capacity(MAX_GSO_BYTES),
+            incoming: vec![0; READ_BUFFERS << 16],
             failures: 0,
-            wants_stamps: false,
+            wants_timestamps: false,
         })
     }
 
@@ -73,7 +73,7 @@ impl Udp {
         }
         socket.bind_device(device.map(str::as_bytes))?;
         socket.bind(&address.into())?;
-        // Past the system's limit if we may, and up to it otherwise.
+        // Exceed net.core.rmem_max and wmem_max if we have the capability.
         if setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER).is_err()
             || setsockopt(&socket, sockopt::SndBufForce, &SOCKET_BUFFER).is_err()
         {
@@ -83,58 +83,52 @@ impl Udp {
         let state = UdpSocketState::new((&socket).into())?;
         let source = &mut SourceFd(&socket.as_raw_fd());
         (self.registry).register(source, Token(SOCKETS + id), Interest::READABLE)?;
-        let port = Port {
+        let entry = UdpSocket {
             socket,
             segments: state.max_gso_segments().get(),
             state,
             is_readable: true,
         };
         self.close(id);
-        self.ports.insert(id, port);
+        self.sockets.insert(id, entry);
         Ok(())
     }
 
-    pub fn notice(&mut self, id: usize) {
-        if let Some(port) = self.ports.get_mut(&id) {
-            port.is_readable = true;
+    pub fn on_event(&mut self, id: usize) {
+        if let Some(entry) = self.sockets.get_mut(&id) {
+            entry.is_readable = true;
         }
     }
 
     pub fn is_readable(&self) -> bool {
-        self.ports.values().any(|port| port.is_readable)
+        self.sockets.values().any(|entry| entry.is_readable)
     }
 
-    /// What has come in, with each packet's socket.
-    pub fn read(&mut self) -> Vec<(usize, Arrival)> {
+    /// The received packets, each with the ID of its socket.
+    pub fn read(&mut self) -> Vec<(usize, UdpPacket)> {
         let mut arrivals = Vec::new();
-        let at_once = if self.wants_stamps {
-            1
-        } else {
-            BURSTS_PER_READ
-        };
-        for (id, port) in &mut self.ports {
+        let wants_timestamps = self.wants_timestamps;
+        let at_once = if wants_timestamps { 1 } else { READ_BUFFERS };
+        for (id, entry) in &mut self.sockets {
             let (limit, mut attempts) = (arrivals.len() + READ_BATCH, 0..READ_BATCH);
-            while port.is_readable && arrivals.len() < limit && attempts.next().is_some() {
+            while entry.is_readable && arrivals.len() < limit && attempts.next().is_some() {
                 let mut buffers: Vec<_> = (self.incoming.chunks_mut(1 << 16))
                     .take(at_once)
                     .map(IoSliceMut::new)
                     .collect();
-                let mut metas = [RecvMeta::default(); BURSTS_PER_READ];
-                let count = match (port.state).recv((&port.socket).into(), &mut buffers, &mut metas)
-                {
+                let mut metas = [RecvMeta::default(); READ_BUFFERS];
+                let socket = &entry.socket;
+                let count = match entry.state.recv(socket.into(), &mut buffers, &mut metas) {
                     Ok(count) => count,
-                    // Any other error tells of an earlier packet, and is cleared by being read.
+                    // Any other error is about an earlier packet, and reading it clears it.
                     Err(error) if error.kind() != io::ErrorKind::WouldBlock => continue,
                     Err(_) => 0,
                 };
-                port.is_readable = count == at_once;
-                let stamp = self
-                    .wants_stamps
-                    .then(|| last_stamp(&port.socket))
-                    .flatten();
+                entry.is_readable = count == at_once;
+                let timestamp = wants_timestamps.then(|| last_timestamp(socket)).flatten();
                 for (buffer, meta) in buffers.iter().zip(&metas[..count]) {
                     let packets = buffer[..meta.len].chunks(meta.stride.max(1));
-                    arrivals.extend(packets.map(|packet| (*id, arrival(meta, packet, stamp))));
+                    arrivals.extend(packets.map(|packet| (*id, arrival(meta, packet, timestamp))));
                 }
             }
         }
@@ -143,66 +137,66 @@ impl Udp {
 }
 
 /// SO_TIMESTAMPNS would push other control messages out of noq-udp's buffer.
-fn last_stamp(socket: &Socket) -> Option<Duration> {
+fn last_timestamp(socket: &Socket) -> Option<Duration> {
     const SIOCGSTAMPNS: libc::Ioctl = 0x8907;
-    let mut stamp = *TimeSpec::new(0, 0).as_ref();
+    let mut timestamp = *TimeSpec::new(0, 0).as_ref();
     // SAFETY: this request writes one `timespec`, and is given one.
-    let status = unsafe { libc::ioctl(socket.as_raw_fd(), SIOCGSTAMPNS, &raw mut stamp) };
-    (status == 0).then(|| TimeSpec::from(stamp).into())
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), SIOCGSTAMPNS, &raw mut timestamp) };
+    (status == 0).then(|| TimeSpec::from(timestamp).into())
 }
 
-fn arrival(meta: &RecvMeta, packet: &[u8], stamp: Option<Duration>) -> Arrival {
-    Arrival {
-        stamp,
+fn arrival(meta: &RecvMeta, packet: &[u8], timestamp: Option<Duration>) -> UdpPacket {
+    UdpPacket {
+        timestamp,
         path: FourTuple::new(meta.addr, meta.dst_ip),
         ecn: meta.ecn.and_then(|ecn| EcnCodepoint::from_bits(ecn as u8)),
-        packet: packet.into(),
+        bytes: packet.into(),
     }
 }
 
-impl Wire for Udp {
+impl UdpSink for Udp {
     fn flush(&mut self) {
-        let Some(burst) = self.burst.take() else {
+        let Some(batch) = self.batch.take() else {
             return;
         };
         let transmit = noq_udp::Transmit {
-            destination: burst.first.destination,
-            ecn: (burst.first.ecn).and_then(|ecn| noq_udp::EcnCodepoint::from_bits(ecn as u8)),
+            destination: batch.first.destination,
+            ecn: (batch.first.ecn).and_then(|ecn| noq_udp::EcnCodepoint::from_bits(ecn as u8)),
             contents: &self.outgoing,
-            segment_size: Some(burst.first.size),
-            src_ip: burst.first.src_ip,
+            segment_size: Some(batch.first.size),
+            src_ip: batch.first.src_ip,
         };
-        if let Some(port) = self.ports.get_mut(&burst.socket)
-            && let Err(error) = port.state.try_send((&port.socket).into(), &transmit)
+        if let Some(entry) = self.sockets.get_mut(&batch.socket)
+            && let Err(error) = entry.state.try_send((&entry.socket).into(), &transmit)
         {
-            self.failures += burst.packets;
-            // The way out cannot segment.
+            self.failures += batch.packets;
+            // The outgoing interface does not support GSO.
             if error.raw_os_error() == Some(libc::EIO) {
-                port.segments = 1;
+                entry.segments = 1;
             }
         }
         self.outgoing.clear();
     }
 
     fn send(&mut self, socket: usize, transmit: &Transmit, packet: &[u8]) {
-        let most = (self.ports.get(&socket)).map_or(1, |port| port.segments);
-        let way = |transmit: &Transmit| (transmit.destination, transmit.ecn, transmit.src_ip);
-        let fits = |burst: &Burst| {
-            (burst.socket, way(&burst.first)) == (socket, way(transmit))
-                && packet.len() <= burst.first.size
-                && self.outgoing.len() == burst.packets * burst.first.size
-                && self.outgoing.len() + packet.len() <= LARGEST_BURST
-                && burst.packets < most
+        let most = (self.sockets.get(&socket)).map_or(1, |entry| entry.segments);
+        let route = |transmit: &Transmit| (transmit.destination, transmit.ecn, transmit.src_ip);
+        let fits = |batch: &GsoBatch| {
+            (batch.socket, route(&batch.first)) == (socket, route(transmit))
+                && packet.len() <= batch.first.size
+                && self.outgoing.len() == batch.packets * batch.first.size
+                && self.outgoing.len() + packet.len() <= MAX_GSO_BYTES
+                && batch.packets < most
         };
-        if !self.burst.as_ref().is_some_and(fits) {
+        if !self.batch.as_ref().is_some_and(fits) {
             self.flush();
         }
-        let burst = self.burst.get_or_insert(Burst {
+        let batch = self.batch.get_or_insert(GsoBatch {
             socket,
             first: Transmit { ..*transmit },
             packets: 0,
         });
-        burst.packets += 1;
+        batch.packets += 1;
         self.outgoing.extend_from_slice(packet);
     }
 }
@@ -214,6 +208,6 @@ impl Sockets for Udp {
 
     fn close(&mut self, socket: usize) {
         self.flush();
-        self.ports.remove(&socket);
+        self.sockets.remove(&socket);
     }
 }

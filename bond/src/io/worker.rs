@@ -1,4 +1,4 @@
-//! The thread that each end runs in, and how it is given orders.
+//! The event loop that a router or a hub runs in, and the channel for commands to it.
 
 use std::io;
 use std::sync::Arc;
@@ -20,20 +20,20 @@ pub const SOCKETS: usize = 16;
 pub const RELAYS: usize = 1 << 24;
 
 /// Longer than a stall of the machine, and shorter than `status` waits.
-const ANSWER_TIME: Duration = Duration::from_secs(4);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(4);
 
-pub trait Work: 'static {
-    fn notice(&mut self, event: &Event);
+pub trait Task: 'static {
+    fn on_event(&mut self, event: &Event);
     /// Returns when to call it again, at the latest.
-    fn turn(&mut self) -> io::Result<Instant>;
+    fn tick(&mut self) -> io::Result<Instant>;
     fn stop(&mut self);
 }
 
 /// `None` ends the thread.
-type Order<W> = Option<Box<dyn FnOnce(&mut W) + Send>>;
+type Command<W> = Option<Box<dyn FnOnce(&mut W) + Send>>;
 
 pub struct Mailbox<W> {
-    orders: Sender<Order<W>>,
+    commands: Sender<Command<W>>,
     waker: Arc<Waker>,
 }
 
@@ -51,22 +51,22 @@ pub fn random_seed() -> io::Result<u64> {
 impl<W> Clone for Mailbox<W> {
     fn clone(&self) -> Self {
         Self {
-            orders: self.orders.clone(),
+            commands: self.commands.clone(),
             waker: self.waker.clone(),
         }
     }
 }
 
 impl<W> Mailbox<W> {
-    /// If the thread has ended, its owner learns that by asking.
-    fn post(&self, order: Order<W>) {
-        if self.orders.send(order).is_ok() {
+    /// A failure means that the thread has ended, which [`Worker::is_running`] reports.
+    fn post(&self, command: Command<W>) {
+        if self.commands.send(command).is_ok() {
             self.waker.wake().ok();
         }
     }
 
-    pub fn tell(&self, order: impl FnOnce(&mut W) + Send + 'static) {
-        self.post(Some(Box::new(order)));
+    pub fn tell(&self, command: impl FnOnce(&mut W) + Send + 'static) {
+        self.post(Some(Box::new(command)));
     }
 
     pub fn ask<T: Send + 'static>(&self, question: fn(&mut W) -> T) -> Option<T>
@@ -74,31 +74,31 @@ impl<W> Mailbox<W> {
         W: 'static,
     {
         let (reply, answer) = mpsc::channel();
-        self.tell(move |work| drop(reply.send(question(work))));
-        answer.recv_timeout(ANSWER_TIME).ok()
+        self.tell(move |task| drop(reply.send(question(task))));
+        answer.recv_timeout(REPLY_TIMEOUT).ok()
     }
 }
 
-impl<W: Work> Worker<W> {
-    /// The work is made inside the thread, as the core shares its parts without locks.
+impl<W: Task> Worker<W> {
+    /// The task is built inside the thread, because it is not `Send`.
     pub fn start(
         make: impl FnOnce(&Registry, Mailbox<W>) -> io::Result<W> + Send + 'static,
     ) -> io::Result<Self> {
         let poll = Poll::new()?;
         let waker = Arc::new(Waker::new(poll.registry(), WAKER)?);
-        let ((orders, inbox), (started, start)) = (mpsc::channel(), mpsc::channel());
-        let mailbox = Mailbox { orders, waker };
+        let ((commands, inbox), (started, start)) = (mpsc::channel(), mpsc::channel());
+        let mailbox = Mailbox { commands, waker };
         let own_mailbox = mailbox.clone();
         let thread = thread::Builder::new().name("bond".into()).spawn(move || {
-            let mut work = match make(poll.registry(), own_mailbox) {
-                Ok(work) => work,
+            let mut task = match make(poll.registry(), own_mailbox) {
+                Ok(task) => task,
                 Err(error) => return drop(started.send(Err(error))),
             };
             started.send(Ok(())).ok();
-            if let Err(error) = run(&mut work, poll, &inbox) {
+            if let Err(error) = run(&mut task, poll, &inbox) {
                 warn!("the bond has stopped: {error}");
             }
-            work.stop();
+            task.stop();
         })?;
         start.recv().map_err(io::Error::other)??;
         Ok(Self {
@@ -112,10 +112,10 @@ impl<W: Work> Worker<W> {
     }
 }
 
-fn run<W: Work>(work: &mut W, mut poll: Poll, inbox: &Receiver<Order<W>>) -> io::Result<()> {
+fn run<W: Task>(task: &mut W, mut poll: Poll, inbox: &Receiver<Command<W>>) -> io::Result<()> {
     let mut events = Events::with_capacity(1024);
     loop {
-        let timeout = work.turn()?.saturating_duration_since(Instant::now());
+        let timeout = task.tick()?.saturating_duration_since(Instant::now());
         match poll.poll(&mut events, Some(timeout)) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {
                 poll.poll(&mut events, Some(Duration::ZERO))?;
@@ -124,12 +124,14 @@ fn run<W: Work>(work: &mut W, mut poll: Poll, inbox: &Receiver<Order<W>>) -> io:
         }
         for event in &events {
             if event.token() != WAKER {
-                work.notice(event);
+                task.on_event(event);
                 continue;
             }
-            for order in inbox.try_iter() {
-                let Some(order) = order else { return Ok(()) };
-                order(work);
+            for command in inbox.try_iter() {
+                let Some(command) = command else {
+                    return Ok(());
+                };
+                command(task);
             }
         }
     }

@@ -1,23 +1,24 @@
-//! Takes the LAN's TCP connections aside, on a router in proxy mode.
+//! Redirects the LAN's TCP connections to a local listener, on a router in proxy mode.
 //!
-//! A SYN is held until the hub has reached the server, so that the client waits one round trip as
-//! it would have, and a refusal is still a refusal. Then the connection's packets go to the
-//! *terminator*, a listener in a network namespace of its own, under an alias that tells its socket
-//! from the others. The user's firewall has seen them as forwarded, and needs no rule for them.
+//! A SYN is held until the hub has reached the server, so the client sees the usual round trip, or
+//! the usual refusal. Then its packets go to the terminator, a listener in its own network
+//! namespace. Each connection is translated to its own source address there, its alias. The user's
+//! firewall sees the packets as forwarded, and needs no rule for them.
 
-mod answers;
+mod replies;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashMapExt};
 
+use crate::class::Class;
 use crate::drops::Reason;
 use crate::frame::Refusal;
 use crate::packet::{ACK, End, FIN, FlowKey, Header, RST, SYN, TCP};
-use crate::peer::{PATIENCE, Peer};
-use crate::{Class, MAX_STREAMS};
-pub use answers::provocation;
+use crate::peer::{Peer, SESSION_TIMEOUT};
+use crate::settings::MAX_STREAMS;
+pub use replies::stray_syn_ack;
 
 /// The terminator's addresses. The aliases lie in their networks.
 pub const TERMINATOR_V4: (Ipv4Addr, u8) = (Ipv4Addr::new(10, 0, 0, 1), 8);
@@ -25,16 +26,16 @@ pub const TERMINATOR_V6: (Ipv6Addr, u8) = (Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 
 pub const TERMINATOR_PORT: u16 = 7443;
 const ALIASES: u32 = 1 << 23;
 
-/// Closed ones included.
+/// This includes closed connections.
 const MAX_CONNECTIONS: usize = 4 * MAX_STREAMS;
-const HANDSHAKE: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A closed socket may go on sending to a slow reader, with two minutes between its probes.
-const DRAINING: Duration = Duration::from_secs(130);
-const LAST_WORDS: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(130);
+const TIME_WAIT: Duration = Duration::from_secs(10);
 const SWEEP: Duration = Duration::from_secs(1);
 
 enum Stage {
-    /// With the SYN.
+    /// The SYN waits here for the hub's answer.
     Held(Vec<u8>),
     Handshake,
     Accepted,
@@ -50,12 +51,12 @@ struct Connection {
     last_packet: Instant,
     /// The terminator has sent its FIN, or either side an RST.
     is_ending: bool,
-    /// The last packet was one that the terminator will repeat, unless the client answers.
-    awaits_answer: bool,
+    /// The terminator will retransmit its last packet unless the client acknowledges it.
+    awaits_ack: bool,
 }
 
 pub struct Proxy {
-    /// All by alias, or leading to one.
+    /// The key is the alias, which the next two maps lead to.
     connections: HashMap<IpAddr, Connection>,
     by_flow: HashMap<FlowKey, IpAddr>,
     by_stream: HashMap<u64, IpAddr>,
@@ -89,7 +90,7 @@ impl Proxy {
     }
 
     /// Gives the packet back if it is for the tunnel.
-    pub fn take_from_lan(
+    pub fn on_lan_packet(
         &mut self,
         now: Instant,
         (header, mut packet): (Header, Vec<u8>),
@@ -98,23 +99,19 @@ impl Proxy {
     ) -> Option<Vec<u8>> {
         let quoted = header.quoted(&packet).map(|quoted| quoted.flow);
         if header.flow.protocol == TCP {
-            if let Err(reason) = self.take_segment(now, (header, packet), class, peer) {
+            if let Err(reason) = self.on_segment(now, (header, packet), class, peer) {
                 peer.drops.count(reason);
             }
         } else if let Some(quoted) = quoted.filter(|quoted| quoted.protocol == TCP) {
-            // As when the LAN has a smaller MTU.
-            let Some(inner) = self
-                .by_flow
-                .get(&quoted.reversed())
-                .copied()
-                .map(inner_flow)
-            else {
+            // An ICMP error about a proxied connection, as when the LAN has a smaller MTU.
+            let alias = self.by_flow.get(&quoted.reversed()).copied();
+            let Some(inner) = alias.map(inner_flow) else {
                 peer.drops.count(Reason::NoSuchStream);
                 return None;
             };
             header.set_address(&mut packet, End::Source, inner.source);
             header.set_address(&mut packet, End::Destination, inner.destination);
-            header.amend_quoted(&mut packet, |quoted, bytes| {
+            header.rewrite_quoted(&mut packet, |quoted, bytes| {
                 quoted.set_flow(bytes, &inner.reversed());
             });
             self.for_terminator.push(packet);
@@ -124,16 +121,14 @@ impl Proxy {
         None
     }
 
-    fn take_segment(
+    fn on_segment(
         &mut self,
         now: Instant,
         (header, mut packet): (Header, Vec<u8>),
         class: Class,
         peer: &mut Peer,
     ) -> Result<(), Reason> {
-        let flags = header
-            .tcp_flags(&packet)
-            .filter(|_| header.flow.ports.1 != 0);
+        let flags = (header.tcp_flags(&packet)).filter(|_| header.flow.ports.1 != 0);
         let (flags, (sequence, _)) =
             (flags.zip(header.tcp_numbers(&packet))).ok_or(Reason::MalformedPacket)?;
         let known = (self.by_flow.get(&header.flow))
@@ -152,7 +147,7 @@ impl Proxy {
                 if let Stage::Held(_) = connection.stage {
                     return Err(Reason::StreamOpening);
                 }
-                (connection.last_packet, connection.awaits_answer) = (now, false);
+                (connection.last_packet, connection.awaits_ack) = (now, false);
                 header.set_flow(&mut packet, &inner_flow(alias));
                 self.for_terminator.push(packet);
                 Ok(())
@@ -162,7 +157,7 @@ impl Proxy {
                 Ok(())
             }
             _ => {
-                self.for_lan.extend(answers::reset(&header, &packet));
+                self.for_lan.extend(replies::reset(&header, &packet));
                 Err(Reason::NoSuchStream)
             }
         }
@@ -183,8 +178,8 @@ impl Proxy {
         let has_room = self.connections.len() < MAX_CONNECTIONS && !peer.session.is_behind();
         let stream = has_room.then(|| peer.streams().open(header.flow.destination(), class));
         let Some(stream) = stream.flatten() else {
-            peer.streams().tally.streams_refused += u64::from(!has_room);
-            return self.for_lan.extend(answers::reset(&header, &syn));
+            peer.streams().counters.streams_refused += u64::from(!has_room);
+            return self.for_lan.extend(replies::reset(&header, &syn));
         };
         let alias = loop {
             self.last_alias = (self.last_alias + 1) % ALIASES;
@@ -206,7 +201,7 @@ impl Proxy {
             stage: Stage::Held(syn),
             last_packet: now,
             is_ending: false,
-            awaits_answer: false,
+            awaits_ack: false,
         };
         self.connections.insert(alias, connection);
         self.by_flow.insert(header.flow, alias);
@@ -223,20 +218,20 @@ impl Proxy {
         }
     }
 
-    pub fn take_from_terminator(
+    pub fn on_terminator_packet(
         &mut self,
         now: Instant,
         (header, mut packet): (Header, Vec<u8>),
         peer: &Peer,
     ) {
-        // Anything else is that kernel's own chatter, such as router solicitations.
+        // Ignore the namespace's own traffic, such as router solicitations.
         if let Some(flags) = header.tcp_flags(&packet)
             && let Some(connection) = self.connections.get_mut(&header.flow.destination)
         {
             connection.last_packet = now;
             connection.is_ending |= flags & (FIN | RST) != 0;
-            connection.awaits_answer = flags & FIN != 0 || header.has_tcp_payload(&packet);
-            // The client's segments must pass the router's route to the links.
+            connection.awaits_ack = flags & FIN != 0 || header.has_tcp_payload(&packet);
+            // The client's segments must fit the MTU of the router's route to the links.
             peer.clamp_mss(now, &header, &mut packet);
             header.set_flow(&mut packet, &connection.flow.reversed());
             self.for_lan.push(packet);
@@ -263,12 +258,12 @@ impl Proxy {
         let (alias, connection) = self.of_stream(stream)?;
         if let Stage::Held(syn) = &connection.stage {
             let header = Header::of(syn)?;
-            let answer = match refusal {
-                Refusal::Refused => answers::reset(&header, syn),
-                Refusal::Unreachable => answers::unreachable(&header, syn),
-                Refusal::Silence => None,
+            let reply = match refusal {
+                Refusal::Refused => replies::reset(&header, syn),
+                Refusal::Unreachable => replies::unreachable(&header, syn),
+                Refusal::TimedOut => None,
             };
-            self.for_lan.extend(answer);
+            self.for_lan.extend(reply);
         }
         self.forget(alias, peer);
         Some(())
@@ -291,7 +286,7 @@ impl Proxy {
         }
     }
 
-    /// A client whose SYN is held sends it again, and that one chooses afresh.
+    /// Drops the held SYNs. Their clients retransmit them, and they are routed afresh.
     pub fn end_session(&mut self, now: Instant) {
         self.by_stream.clear();
         self.connections.retain(|_, connection| {
@@ -313,20 +308,18 @@ impl Proxy {
             let idle = now - connection.last_packet;
             match connection.stage {
                 Stage::Accepted => false,
-                Stage::Held(_) => idle > PATIENCE,
-                Stage::Handshake => idle > HANDSHAKE,
-                Stage::Closed if connection.is_ending && !connection.awaits_answer => {
-                    idle > LAST_WORDS
-                }
-                Stage::Closed => idle > DRAINING,
+                Stage::Held(_) => idle > SESSION_TIMEOUT,
+                Stage::Handshake => idle > HANDSHAKE_TIMEOUT,
+                Stage::Closed if connection.is_ending && !connection.awaits_ack => idle > TIME_WAIT,
+                Stage::Closed => idle > DRAIN_TIMEOUT,
             }
         };
         let expired = (self.connections.iter()).filter(|(_, connection)| has_expired(connection));
         for alias in expired.map(|(alias, _)| *alias).collect::<Vec<_>>() {
-            // Its client may take it for open, as when no descriptor was free to accept it.
+            // The client may think that it is open, as when `accept` ran out of descriptors.
             let unaccepted =
                 (self.connections.get(&alias)).filter(|one| matches!(one.stage, Stage::Handshake));
-            (self.for_lan).extend(unaccepted.and_then(|one| provocation(&one.flow)));
+            (self.for_lan).extend(unaccepted.and_then(|one| stray_syn_ack(&one.flow)));
             self.forget(alias, peer);
         }
     }

@@ -6,37 +6,37 @@ use std::time::{Duration, Instant};
 
 use foldhash::fast::FixedState;
 
-use super::{FlowId, FlowMap, IDLE, Outlet, Path, Schedule};
-use crate::Class;
+use super::context::{Context, FlowId, FlowMap, IDLE, Path, Schedule};
+use crate::class::Class;
 
 const REASSIGNMENT: Duration = Duration::from_millis(100);
 /// Flows that have sent more count as equals. Otherwise a new download would stop an old one until
 /// it had caught up, and a long-lived session would never get a turn.
 const LONG_FLOW: u64 = 1 << 20;
-/// Each reassignment forgets this part of what a flow has sent, which halves it in 7 s. So new flows
-/// cannot keep an old one waiting for ever.
-const FORGOTTEN: u64 = 100;
-/// It also forgives a flow of packets so many bytes, or 128 kbit/s, as a call cannot wait.
-const CALL: u64 = 1600;
+/// Each reassignment takes 1% off a flow's count of sent bytes, which halves it in 7 s. So new
+/// flows cannot starve an old one.
+const DECAY_DIVISOR: u64 = 100;
+/// It also takes this much off a tunnelled flow's count, so a 128 kbit/s call stays in front.
+const VOICE_BYTES: u64 = 1600;
 
-/// A flow with priority may queue so many packets on a full link, and they leave first.
+/// A flow with priority may queue this many packets on a full link, and they leave first.
 const PRIORITY_SLOTS: u64 = 4;
 
 /// Where a flow waits.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Place {
-    Lane(usize),
+enum Queue {
+    Path(usize),
     /// It is replicated.
     Everywhere,
     Unassigned,
 }
 
-/// The least goes first: with priority, then by the bytes sent.
-type Claim = (bool, u64, FlowId);
+/// The smallest key goes first: flows with priority, and then those that have sent least.
+type SortKey = (bool, u64, FlowId);
 
 struct Flow {
     class: Class,
-    place: Place,
+    queue: Queue,
     sent: u64,
     woken: Instant,
     is_waiting: bool,
@@ -45,15 +45,15 @@ struct Flow {
 }
 
 impl Flow {
-    fn claim(&self, id: FlowId) -> Claim {
+    fn sort_key(&self, id: FlowId) -> SortKey {
         (!self.class.priority, self.sent, id)
     }
 }
 
 pub struct Boost {
     flows: FlowMap<Flow>,
-    waiting: BTreeMap<Place, BTreeSet<Claim>>,
-    /// How many flows each lane has. The keys are the lanes of the last assignment.
+    waiting: BTreeMap<Queue, BTreeSet<SortKey>>,
+    /// How many flows each path has. The keys are the paths of the last assignment.
     assigned: BTreeMap<usize, usize>,
     unassigned: Vec<FlowId>,
     next_assignment: Instant,
@@ -90,37 +90,36 @@ impl Boost {
     }
 
     /// Phase 1, for all flows. Those that have sent least keep their link, if it has room for them.
-    fn reassign(&mut self, now: Instant, outlet: &dyn Outlet) {
+    fn reassign(&mut self, now: Instant, context: &dyn Context) {
         self.next_assignment = now + REASSIGNMENT;
-        (self.flows).retain(|id, flow| now - flow.woken <= IDLE || outlet.backlog(*id) > 0);
+        (self.flows).retain(|id, flow| now - flow.woken <= IDLE || context.backlog(*id) > 0);
         let mut order: Vec<_> = self.flows.iter_mut().collect();
-        order.sort_unstable_by_key(|(id, flow)| flow.claim(**id));
-        let count = order
-            .iter()
-            .filter(|(_, flow)| !flow.class.replicate)
-            .count();
-        let (paths, quotas) = (outlet.paths(), quotas(outlet.paths(), count));
-        self.assigned = paths.iter().map(|path| (path.lane, 0)).collect();
+        order.sort_unstable_by_key(|(id, flow)| flow.sort_key(**id));
+        let single_path = order.iter().filter(|(_, flow)| !flow.class.replicate);
+        let count = single_path.count();
+        let (paths, quotas) = (context.paths(), quotas(context.paths(), count));
+        self.assigned = paths.iter().map(|path| (path.id, 0)).collect();
         self.waiting.clear();
         self.unassigned.clear();
         for (id, flow) in order {
-            let forgiven = match id {
-                FlowId::Packets(_) => CALL,
+            let exempt = match id {
+                FlowId::Packets(_) => VOICE_BYTES,
                 FlowId::Stream(_) => 0,
             };
-            flow.sent = (flow.sent.saturating_sub(forgiven + flow.sent / FORGOTTEN)).min(LONG_FLOW);
-            if let Some(path) = (paths.iter()).position(|path| flow.place == Place::Lane(path.lane))
-                && let Some(count) = self.assigned.get_mut(&paths[path].lane)
+            flow.sent =
+                (flow.sent.saturating_sub(exempt + flow.sent / DECAY_DIVISOR)).min(LONG_FLOW);
+            if let Some(path) = (paths.iter()).position(|path| flow.queue == Queue::Path(path.id))
+                && let Some(count) = self.assigned.get_mut(&paths[path].id)
                 && *count < quotas[path]
             {
                 *count += 1;
             } else if !flow.class.replicate {
-                flow.place = Place::Unassigned;
+                flow.queue = Queue::Unassigned;
                 self.unassigned.push(*id);
                 continue;
             }
             if flow.is_waiting {
-                (self.waiting.entry(flow.place).or_default()).insert(flow.claim(*id));
+                (self.waiting.entry(flow.queue).or_default()).insert(flow.sort_key(*id));
             }
         }
     }
@@ -130,72 +129,72 @@ impl Boost {
         let count = self.assigned.values().sum::<usize>() + self.unassigned.len();
         let mut unassigned = self.unassigned.drain(..);
         for (path, quota) in paths.iter().zip(quotas(paths, count)) {
-            let assigned = self.assigned.entry(path.lane).or_default();
+            let assigned = self.assigned.entry(path.id).or_default();
             for id in unassigned.by_ref().take(quota.saturating_sub(*assigned)) {
                 let Some(flow) = self.flows.get_mut(&id) else {
                     continue;
                 };
-                (*assigned, flow.place) = (*assigned + 1, Place::Lane(path.lane));
+                (*assigned, flow.queue) = (*assigned + 1, Queue::Path(path.id));
                 if flow.is_waiting {
-                    (self.waiting.entry(flow.place).or_default()).insert(flow.claim(id));
+                    (self.waiting.entry(flow.queue).or_default()).insert(flow.sort_key(id));
                 }
             }
         }
     }
 
-    /// Gives the slot after those `taken` to the first flow in any of `places` that can fill one.
+    /// Gives the slot after those `taken` to the first flow in any of `queues` that can fill one.
     fn allot(
         &mut self,
-        places: &[Place],
+        queues: &[Queue],
         path: &Path,
         taken: usize,
-        outlet: &dyn Outlet,
+        context: &dyn Context,
     ) -> Option<FlowId> {
         loop {
             let fronts =
-                (places.iter()).filter_map(|at| Some((*self.waiting.get(at)?.first()?, at)));
-            let ((is_ordinary, _, id), place) = fronts.min()?;
+                (queues.iter()).filter_map(|at| Some((*self.waiting.get(at)?.first()?, at)));
+            let ((is_ordinary, _, id), queue) = fronts.min()?;
             let extra = PRIORITY_SLOTS.saturating_sub(path.queued / path.slot);
             if taken as u64 >= path.free_slots().max(if is_ordinary { 0 } else { extra }) {
                 return None;
             }
-            let (line, flow) = (self.waiting.get_mut(place)?, self.flows.get_mut(&id)?);
-            line.pop_first();
-            if flow.allotted < outlet.backlog(id) {
+            let (set, flow) = (self.waiting.get_mut(queue)?, self.flows.get_mut(&id)?);
+            set.pop_first();
+            if flow.allotted < context.backlog(id) {
                 flow.allotted += 1;
                 flow.sent += path.slot;
-                line.insert(flow.claim(id));
+                set.insert(flow.sort_key(id));
                 return Some(id);
             }
             flow.is_waiting = false;
         }
     }
 
-    fn allot_all(&mut self, outlet: &dyn Outlet) -> Slots {
-        let paths = outlet.paths();
+    fn allot_all(&mut self, context: &dyn Context) -> Slots {
+        let paths = context.paths();
         let mut slots = vec![Vec::new(); paths.len()];
-        let mut fill = |path: usize, places: &[Place]| {
-            while let Some(id) = self.allot(places, &paths[path], slots[path].len(), outlet) {
+        let mut fill = |path: usize, queues: &[Queue]| {
+            while let Some(id) = self.allot(queues, &paths[path], slots[path].len(), context) {
                 slots[path].push(id);
             }
         };
         // Phase 2: each link's own flows.
         for (index, path) in paths.iter().enumerate() {
-            fill(index, &[Place::Lane(path.lane), Place::Everywhere]);
+            fill(index, &[Queue::Path(path.id), Queue::Everywhere]);
         }
         // Phase 3: what is left goes to any flow, on the link with the lowest SRTT first.
-        let lanes: Vec<_> = paths.iter().map(|path| Place::Lane(path.lane)).collect();
+        let all_queues: Vec<_> = paths.iter().map(|path| Queue::Path(path.id)).collect();
         let mut by_srtt: Vec<_> = (0..paths.len()).collect();
         by_srtt.sort_by_key(|path| paths[*path].srtt);
-        by_srtt.into_iter().for_each(|path| fill(path, &lanes));
+        by_srtt.into_iter().for_each(|path| fill(path, &all_queues));
         slots
     }
 
     /// Phase 4: fills the slots in the order in which they should arrive.
-    fn place(&mut self, now: Instant, slots: Slots, outlet: &mut dyn Outlet) -> bool {
-        let total_rate: f64 = outlet.paths().iter().map(rate).sum();
+    fn fill_slots(&mut self, now: Instant, slots: Slots, context: &mut dyn Context) -> bool {
+        let total_rate: f64 = context.paths().iter().map(rate).sum();
         let mut order = Vec::new();
-        for ((index, path), flows) in outlet.paths().iter().enumerate().zip(slots) {
+        for ((index, path), flows) in context.paths().iter().enumerate().zip(slots) {
             for (position, id) in flows.into_iter().enumerate() {
                 // Within a round the paper fills equally quick links side by side.
                 let wait = path.queued as f64 / rate(path)
@@ -210,19 +209,17 @@ impl Boost {
                 continue;
             };
             flow.allotted -= 1;
-            let (slot, bytes) = (
-                outlet.paths()[*path].slot,
-                outlet.send(*id, flow.class, *path) as u64,
-            );
-            // A small packet is charged as such.
+            let slot = context.paths()[*path].slot;
+            let bytes = context.send(*id, flow.class, *path) as u64;
+            // Refund the part of the slot that a small packet did not use.
             if bytes < slot / 2 {
-                let line = self.waiting.entry(flow.place).or_default();
-                let is_waiting = line.remove(&flow.claim(*id));
+                let set = self.waiting.entry(flow.queue).or_default();
+                let is_waiting = set.remove(&flow.sort_key(*id));
                 flow.sent -= slot - bytes;
-                line.extend(is_waiting.then(|| flow.claim(*id)));
+                set.extend(is_waiting.then(|| flow.sort_key(*id)));
             }
             // A slot may hold less than the flow had counted on.
-            if flow.allotted == 0 && outlet.backlog(*id) > 0 {
+            if flow.allotted == 0 && context.backlog(*id) > 0 {
                 let class = flow.class;
                 self.wake(now, *id, class);
             }
@@ -235,7 +232,7 @@ impl Schedule for Boost {
     fn wake(&mut self, now: Instant, id: FlowId, class: Class) {
         // A hub may hear of a flow's class after its first packets.
         if let Some(old) = self.flows.get(&id).filter(|flow| flow.class != class) {
-            (self.waiting.entry(old.place).or_default()).remove(&old.claim(id));
+            (self.waiting.entry(old.queue).or_default()).remove(&old.sort_key(id));
             self.unassigned.retain(|other| *other != id);
             self.flows.remove(&id);
         }
@@ -243,9 +240,9 @@ impl Schedule for Boost {
             self.unassigned.extend((!class.replicate).then_some(id));
             Flow {
                 class,
-                place: match class.replicate {
-                    true => Place::Everywhere,
-                    false => Place::Unassigned,
+                queue: match class.replicate {
+                    true => Queue::Everywhere,
+                    false => Queue::Unassigned,
                 },
                 sent: 0,
                 woken: now,
@@ -254,25 +251,25 @@ impl Schedule for Boost {
             }
         });
         flow.woken = now;
-        if !std::mem::replace(&mut flow.is_waiting, true) && flow.place != Place::Unassigned {
-            (self.waiting.entry(flow.place).or_default()).insert(flow.claim(id));
+        if !std::mem::replace(&mut flow.is_waiting, true) && flow.queue != Queue::Unassigned {
+            (self.waiting.entry(flow.queue).or_default()).insert(flow.sort_key(id));
         }
     }
 
-    fn run(&mut self, now: Instant, outlet: &mut dyn Outlet) -> Option<Instant> {
-        let paths = outlet.paths();
-        let has_same_lanes = paths.len() == self.assigned.len()
-            && (paths.iter()).all(|path| self.assigned.contains_key(&path.lane));
-        if now >= self.next_assignment || !has_same_lanes {
-            self.reassign(now, outlet);
+    fn run(&mut self, now: Instant, context: &mut dyn Context) -> Option<Instant> {
+        let paths = context.paths();
+        let has_same_paths = paths.len() == self.assigned.len()
+            && (paths.iter()).all(|path| self.assigned.contains_key(&path.id));
+        if now >= self.next_assignment || !has_same_paths {
+            self.reassign(now, context);
         }
         if !self.unassigned.is_empty() && !paths.is_empty() {
             self.assign(paths);
         }
         // A small packet leaves most of its slot for another round.
         loop {
-            let slots = self.allot_all(outlet);
-            if !self.place(now, slots, outlet) {
+            let slots = self.allot_all(context);
+            if !self.fill_slots(now, slots, context) {
                 return (!self.flows.is_empty()).then_some(self.next_assignment);
             }
         }

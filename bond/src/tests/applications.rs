@@ -5,9 +5,10 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
 use super::network::ms;
-use super::world::{SERVER, World, key};
+use super::simulation::Direction::Down;
+use super::simulation::{SERVER, Simulation, key};
 use crate::Class;
-use crate::streams::{Event, Pumped, Socket, Streams};
+use crate::streams::{Event, PumpStatus, Socket, Streams};
 
 /// An application, as the socket that leads to it.
 #[derive(Clone, Debug, Default)]
@@ -20,12 +21,12 @@ pub struct Application {
     /// It has closed its socket after its last byte, and so resets a writer.
     pub has_left: bool,
     /// It stops reading after so much.
-    pub appetite: Option<u64>,
+    pub read_limit: Option<u64>,
     pub salt: u64,
     pub sent: u64,
     pub received: u64,
     pub saw_end: Option<Instant>,
-    pub closed: Option<Pumped>,
+    pub closed: Option<PumpStatus>,
     pub now: Option<Instant>,
 }
 
@@ -33,6 +34,13 @@ pub fn sending(length: u64) -> Application {
     Application {
         length,
         ..Application::default()
+    }
+}
+
+pub fn listening(length: u64) -> Application {
+    Application {
+        listens_first: true,
+        ..sending(length)
     }
 }
 
@@ -62,7 +70,7 @@ impl Write for Application {
         if self.has_left {
             return Err(ErrorKind::BrokenPipe.into());
         }
-        let count = (self.appetite.unwrap_or(u64::MAX) - self.received).min(bytes.len() as u64);
+        let count = (self.read_limit.unwrap_or(u64::MAX) - self.received).min(bytes.len() as u64);
         for byte in &bytes[..count as usize] {
             assert_eq!(*byte, byte_at(self.salt, self.received));
             self.received += 1;
@@ -94,7 +102,7 @@ pub struct Pair {
     pub opened: Option<Instant>,
 }
 
-/// Does what `io` does with real sockets. A pair's place is the port that its client asks for.
+/// Does what `io` does with real sockets. A pair's index is the port that its client asks for.
 #[derive(Default)]
 pub struct Applications {
     pub pairs: Vec<Pair>,
@@ -103,16 +111,21 @@ pub struct Applications {
     scratch: Vec<u8>,
 }
 
-fn at_hub(world: &mut World) -> &mut Streams {
-    let peer = world.hub.peers.get_mut(&key(2).public()).unwrap();
-    peer.due = world.network.now;
+fn at_hub(sim: &mut Simulation) -> &mut Streams {
+    let peer = sim.hub.peers.get_mut(&key(2).public()).unwrap();
+    peer.due = sim.network.now;
     peer.streams()
 }
 
 impl Applications {
-    pub fn connect(&mut self, world: &mut World, client: Application, server: Application) -> bool {
+    pub fn connect(
+        &mut self,
+        sim: &mut Simulation,
+        client: Application,
+        server: Application,
+    ) -> bool {
         let index = self.pairs.len();
-        let streams = world.router.peer.streams();
+        let streams = sim.router.peer.streams();
         let Some(stream) = streams.open((SERVER, index as u16).into(), Class::default()) else {
             return false;
         };
@@ -129,30 +142,32 @@ impl Applications {
         true
     }
 
+    fn sockets(&mut self, is_hub: bool) -> &mut BTreeMap<u64, usize> {
+        match is_hub {
+            true => &mut self.at_hub,
+            false => &mut self.at_router,
+        }
+    }
+
     /// The sockets of an end that has died are reset.
     pub fn lose(&mut self, is_hub: bool) {
-        let sockets = if is_hub {
-            &mut self.at_hub
-        } else {
-            &mut self.at_router
-        };
-        for index in std::mem::take(sockets).into_values() {
+        for index in std::mem::take(self.sockets(is_hub)).into_values() {
             let Pair { client, server, .. } = &mut self.pairs[index];
-            if is_hub { server } else { client }.closed = Some(Pumped::Broken);
+            if is_hub { server } else { client }.closed = Some(PumpStatus::Broken);
         }
     }
 
     /// As an event on each socket would.
-    pub fn stir(&mut self, world: &mut World) {
+    pub fn mark_all_ready(&mut self, sim: &mut Simulation) {
         let ready = |stream: &u64| Event::Ready(*stream);
-        (world.router.peer.streams().events).extend(self.at_router.keys().map(ready));
-        at_hub(world).events.extend(self.at_hub.keys().map(ready));
+        (sim.router.peer.streams().events).extend(self.at_router.keys().map(ready));
+        at_hub(sim).events.extend(self.at_hub.keys().map(ready));
     }
 
-    pub fn act(&mut self, world: &mut World) {
-        let now = world.now();
-        self.follow(now, world.router.peer.streams(), false);
-        self.follow(now, at_hub(world), true);
+    pub fn act(&mut self, sim: &mut Simulation) {
+        let now = sim.now();
+        self.follow(now, sim.router.peer.streams(), false);
+        self.follow(now, at_hub(sim), true);
     }
 
     fn follow(&mut self, now: Instant, streams: &mut Streams, is_hub: bool) {
@@ -173,28 +188,20 @@ impl Applications {
                 }
                 Event::Ready(stream) | Event::Refused(stream, _) => stream,
             };
-            let sockets = if is_hub {
-                &mut self.at_hub
-            } else {
-                &mut self.at_router
-            };
-            let Some(pair) = sockets.get(&stream).map(|index| &mut self.pairs[*index]) else {
+            let Some(&index) = self.sockets(is_hub).get(&stream) else {
                 continue;
             };
-            let socket = if is_hub {
-                &mut pair.server
-            } else {
-                &mut pair.client
-            };
+            let Pair { client, server, .. } = &mut self.pairs[index];
+            let socket = if is_hub { server } else { client };
             socket.now = Some(now);
             let was_listening = socket.saw_end.is_none();
-            let pumped = streams.pump(stream, socket, &mut self.scratch);
+            let status = streams.pump(stream, socket, &mut self.scratch);
             if was_listening && socket.saw_end.is_some() {
                 streams.events.push(Event::Ready(stream));
             }
-            if pumped != Pumped::Going {
-                socket.closed = Some(pumped);
-                sockets.remove(&stream);
+            if status != PumpStatus::Open {
+                socket.closed = Some(status);
+                self.sockets(is_hub).remove(&stream);
             }
         }
     }
@@ -207,31 +214,25 @@ impl Applications {
     #[track_caller]
     pub fn run_until(
         &mut self,
-        world: &mut World,
-        mut is_done: impl FnMut(&mut Self, &mut World, Duration) -> bool,
+        sim: &mut Simulation,
+        mut is_done: impl FnMut(&mut Self, &mut Simulation, Duration) -> bool,
     ) -> Duration {
-        let start = world.now();
+        let start = sim.now();
         loop {
-            let time = world.now() - start;
-            if is_done(self, world, time) {
+            let time = sim.now() - start;
+            if is_done(self, sim, time) {
                 return time;
             }
-            assert!(
-                time < ms(400_000),
-                "{:#?}",
-                world.report(super::world::Way::Down)
-            );
-            self.act(world);
-            let is_busy = [
-                world.router.peer.streams().events.len(),
-                at_hub(world).events.len(),
-            ] != [0; 2];
-            world.step(world.now() + ms(if is_busy { 0 } else { 20 }));
+            assert!(time < ms(400_000), "{:#?}", sim.report(Down));
+            self.act(sim);
+            let is_busy =
+                !sim.router.peer.streams().events.is_empty() || !at_hub(sim).events.is_empty();
+            sim.step(sim.now() + ms(if is_busy { 0 } else { 20 }));
         }
     }
 
     #[track_caller]
-    pub fn run(&mut self, world: &mut World) -> Duration {
-        self.run_until(world, |applications, _, _| applications.are_closed())
+    pub fn run(&mut self, sim: &mut Simulation) -> Duration {
+        self.run_until(sim, |applications, _, _| applications.are_closed())
     }
 }

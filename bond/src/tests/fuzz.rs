@@ -1,21 +1,25 @@
-//! Frames from a peer that has a key and bad intentions. `SYNRACE_FUZZ_ROUNDS` makes it last.
+//! Malformed frames from an authenticated peer. `SYNRACE_FUZZ_ROUNDS` sets the number of rounds.
 
 use bytes::Bytes;
 use fastrand::Rng;
 
-use super::network::{line, ms};
+use super::network::{ms, wan};
 use super::packets::{addresses, samples};
-use super::world::{Way, World};
-use crate::frame::{Frame, Hello, Message, Piece, Refusal, TrainSeen, Welcome};
+use super::simulation::Direction::{Down, Up};
+use super::simulation::Simulation;
+use crate::frame::{Fragment, Frame, Hello, Message, Refusal, TrainReport, Welcome};
 use crate::packet::{End, FlowKey, Header};
 use crate::{Class, Families, Mode, Scheduler};
+
+/// TCP options, IPv6 next headers, and extremes.
+const MEANINGFUL_BYTES: [u8; 10] = [0, 1, 2, 4, 43, 44, 58, 60, 0x7f, 0xff];
 
 fn rounds() -> u64 {
     std::env::var("SYNRACE_FUZZ_ROUNDS").map_or(100_000, |rounds| rounds.parse().unwrap())
 }
 
 /// One of each kind, with the bytes that a release must go on understanding.
-fn specimens() -> Vec<(Frame, &'static str)> {
+fn test_vectors() -> Vec<(Frame, &'static str)> {
     let hello = Hello {
         session: 1,
         mode: Mode::Tunnel,
@@ -27,8 +31,8 @@ fn specimens() -> Vec<(Frame, &'static str)> {
         ipv4: false,
         ipv6: true,
     };
-    let whole = Piece::whole(5, Bytes::from_static(b"\xab"));
-    let piece = Piece {
+    let whole = Fragment::whole(5, Bytes::from_static(b"\xab"));
+    let fragment = Fragment {
         packet_length: 9,
         offset: 3,
         ..whole.clone()
@@ -36,7 +40,7 @@ fn specimens() -> Vec<(Frame, &'static str)> {
     let hosts = ["10.0.0.1", "::2"].map(|host| host.parse().unwrap());
     let (destination, class) = ("10.0.0.1:80".parse().unwrap(), Class::ALL[2]);
     let flow = FlowKey::new(17, destination, "10.0.0.2:1".parse().unwrap());
-    let seen = TrainSeen {
+    let report = TrainReport {
         at_ms: 1,
         bits_per_second: 2,
     };
@@ -49,7 +53,10 @@ fn specimens() -> Vec<(Frame, &'static str)> {
         ),
         (Frame::Measure(1), "07 0004 00000001"),
         (Frame::Train(1, 2), "08 0006 00000001 0000"),
-        (Frame::TrainSeen(seen), "09 000c 00000001 0000000000000002"),
+        (
+            Frame::TrainReport(report),
+            "09 000c 00000001 0000000000000002",
+        ),
         (
             stream(Message::Open { destination, class }),
             "10 000e 000000000001 04 0a000001 0050 02",
@@ -91,7 +98,7 @@ fn specimens() -> Vec<(Frame, &'static str)> {
             "02 0009 0000000000000004 02",
         ),
         (Frame::Packet(whole), "03 0005 00000005 ab"),
-        (Frame::Packet(piece), "04 0009 00000005 0009 0003 ab"),
+        (Frame::Packet(fragment), "04 0009 00000005 0009 0003 ab"),
         (
             Frame::Hosts(hosts.into()),
             "05 0016 04 0a000001 06 00000000000000000000000000000002",
@@ -108,11 +115,9 @@ fn encoded(frame: &Frame) -> Vec<u8> {
 
 #[test]
 fn the_frames_keep_their_bytes() {
-    for (frame, expected) in specimens() {
-        let hex: String = encoded(&frame)
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
+    for (frame, expected) in test_vectors() {
+        let bytes = encoded(&frame);
+        let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
         assert_eq!(hex, expected.replace(' ', ""));
         assert_eq!(Frame::decode(&mut encoded(&frame).into()), Ok(frame));
     }
@@ -121,17 +126,22 @@ fn the_frames_keep_their_bytes() {
     assert_eq!(Frame::decode(&mut from_the_future), Ok(Frame::Padding(0)));
 }
 
+#[test]
+fn the_schedulers_keep_their_codes() {
+    use Scheduler::*;
+    let released = [Htmt, HtmtPlain, Lowrtt, Otias, Afmt, RoundRobin, Boost];
+    assert!(released.iter().map(|one| *one as u8).eq(0..7));
+}
+
 fn packets() -> Vec<Vec<u8>> {
-    (addresses()
-        .into_iter()
-        .flat_map(|[from, _, to]| samples(from, to)))
-    .collect()
+    (addresses().map(|[from, _, to]| samples(from, to))).concat()
 }
 
 fn corpus() -> Vec<Vec<u8>> {
     let packets = (1..).zip(packets());
-    let packets = packets.map(|(number, bytes)| Frame::Packet(Piece::whole(number, bytes.into())));
-    let frames = specimens().into_iter().map(|(frame, _)| frame);
+    let packets =
+        packets.map(|(number, bytes)| Frame::Packet(Fragment::whole(number, bytes.into())));
+    let frames = test_vectors().into_iter().map(|(frame, _)| frame);
     frames.chain(packets).map(|frame| encoded(&frame)).collect()
 }
 
@@ -143,11 +153,7 @@ fn mutant(corpus: &[Vec<u8>], random: &mut Rng) -> Vec<u8> {
             0 => bytes.truncate(at + 1),
             1 => bytes.insert(at, random.u8(..)),
             2 => drop(bytes.splice(at.., random.choice(corpus).unwrap().clone())),
-            3 => {
-                bytes[at] = random
-                    .choice([0, 1, 2, 4, 43, 44, 58, 60, 0x7f, 0xff])
-                    .unwrap()
-            }
+            3 => bytes[at] = random.choice(MEANINGFUL_BYTES).unwrap(),
             4 | 5 => bytes[at] ^= 1 << random.u8(..8),
             _ => bytes[at] = random.u8(..),
         }
@@ -174,8 +180,8 @@ fn whatever_parses_survives_a_round_trip() {
 }
 
 #[test]
-fn amending_any_packet_leaves_it_readable() {
-    let (corpus, mut random, mut amended) = (packets(), Rng::with_seed(2), 0);
+fn rewriting_any_packet_leaves_it_readable() {
+    let (corpus, mut random, mut rewritten) = (packets(), Rng::with_seed(2), 0);
     for _ in 0..rounds() {
         let mut packet = mutant(&corpus, &mut random);
         let Some(header) = Header::of(&packet) else {
@@ -185,41 +191,35 @@ fn amending_any_packet_leaves_it_readable() {
         header.clamp_mss(&mut packet, 1300);
         header.translate(&mut packet, End::Source, |_| Some(new));
         let after = Header::of(&packet).unwrap().flow;
-        assert_eq!(
-            (after.source, after.destination),
-            (new, header.flow.destination)
-        );
-        amended += 1;
+        assert_eq!(after.source, new);
+        assert_eq!(after.destination, header.flow.destination);
+        rewritten += 1;
     }
-    assert!(amended > rounds() / 4);
+    assert!(rewritten > rounds() / 4);
 }
 
 #[test]
 fn no_frame_gets_a_packet_past_the_limits_or_harms_either_end() {
     let (corpus, mut random) = (corpus(), Rng::with_seed(3));
-    let mut world = World::new(Scheduler::Htmt, &[line(100, 2)], 3);
+    let mut sim = Simulation::new(Scheduler::Htmt, &[wan(100, 2)], 3);
     let mut forwarded = 0;
     for _ in 0..rounds() / 200 {
-        for peer in (world.hub.peers.values_mut()).chain([&mut world.router.peer]) {
+        for peer in (sim.hub.peers.values_mut()).chain([&mut sim.router.peer]) {
             let frames = (0..20).flat_map(|_| frames_in(mutant(&corpus, &mut random)));
             for frame in frames.filter(|frame| !frame.is_greeting()) {
-                peer.session.notify(frame);
+                peer.session.send_control(frame);
             }
         }
-        world.pass(ms(5));
-        for packet in world.take_delivered(Way::Up) {
-            assert!(
-                world
-                    .hub
-                    .policy
-                    .allows(Header::of(&packet).unwrap().flow.destination)
-            );
+        sim.pass(ms(5));
+        for packet in sim.take_delivered(Up) {
+            let flow = Header::of(&packet).unwrap().flow;
+            assert!(sim.hub.policy.allows(flow.destination));
             forwarded += 1;
         }
     }
     assert!(forwarded > 50);
-    world.restart_router();
-    world.await_subtunnels(1);
-    let flow = &world.offer(Way::Down, &[1.0], ms(500), |_, _| {})[0];
+    sim.restart_router();
+    sim.await_subtunnels(1);
+    let flow = &sim.offer(Down, &[1.0], ms(500), |_, _| {})[0];
     assert_eq!(flow.numbers.len(), flow.sent as usize);
 }

@@ -1,13 +1,13 @@
-//! The core in seeded, simulated time: real QUIC and TLS over made-up links.
+//! The protocol in seeded, simulated time: real QUIC and TLS over simulated links.
 
 mod admission;
 mod applications;
-mod backlog;
 mod boost;
+mod bufferbloat;
+mod failures;
 mod fuzz;
 mod network;
 mod packets;
 mod schedulers;
+mod simulation;
 mod streams;
-mod survival;
-mod world;

@@ -9,14 +9,14 @@ use noq_proto::{FourTuple, Transmit};
 
 use crate::Link;
 use crate::router::Sockets;
-use crate::transport::{Arrival, Wire};
+use crate::transport::{UdpPacket, UdpSink};
 
 pub const HUB: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(203, 0, 113, 10)), 7443);
 /// Ethernet, IPv4 and UDP.
 const HEADERS: usize = 42;
 
 #[derive(Clone)]
-pub struct Line {
+pub struct Wan {
     pub megabits: f64,
     pub rtt: Duration,
     pub queue_bytes: usize,
@@ -33,8 +33,8 @@ pub fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
 }
 
-pub fn line(megabits: u32, rtt_ms: u64) -> Line {
-    Line {
+pub fn wan(megabits: u32, rtt_ms: u64) -> Wan {
+    Wan {
         megabits: megabits.into(),
         rtt: ms(rtt_ms),
         queue_bytes: 256 << 10,
@@ -47,7 +47,7 @@ pub fn line(megabits: u32, rtt_ms: u64) -> Line {
 }
 
 #[derive(Clone)]
-pub struct Flying {
+pub struct Transit {
     /// `None` for the hub.
     pub socket: Option<usize>,
     pub from: SocketAddr,
@@ -56,108 +56,91 @@ pub struct Flying {
 
 pub struct Network {
     pub now: Instant,
-    pub lines: Vec<Line>,
+    pub wans: Vec<Wan>,
     pub random: fastrand::Rng,
-    /// Each of the router's sockets, with its line and its address.
+    /// Each of the router's sockets, with its link and its address.
     sockets: BTreeMap<usize, (usize, SocketAddr)>,
-    /// When the bottleneck is free, by line and by whether it leads to the hub.
+    /// When the bottleneck is free, by link and by whether it leads to the hub.
     busy_until: BTreeMap<(usize, bool), Instant>,
-    flying: BTreeMap<(Instant, u64), Flying>,
+    transit: BTreeMap<(Instant, u64), Transit>,
     sent: u64,
     /// What the hub has sent to addresses that are not the router's.
     pub strays: Vec<(SocketAddr, Vec<u8>)>,
 }
 
-impl Flying {
-    pub fn arrival(&self) -> Arrival {
-        Arrival {
-            path: FourTuple::from_remote(self.from),
-            ecn: None,
-            stamp: None,
-            packet: self.packet[..].into(),
-        }
+pub fn received(from: SocketAddr, packet: &[u8]) -> UdpPacket {
+    UdpPacket {
+        path: FourTuple::from_remote(from),
+        ecn: None,
+        timestamp: None,
+        bytes: packet.into(),
     }
 }
 
 impl Network {
-    pub fn new(now: Instant, lines: &[Line], seed: u64) -> Self {
+    pub fn new(now: Instant, wans: &[Wan], seed: u64) -> Self {
         Self {
             now,
-            lines: lines.into(),
+            wans: wans.into(),
             random: fastrand::Rng::with_seed(seed),
             sockets: BTreeMap::new(),
             busy_until: BTreeMap::new(),
-            flying: BTreeMap::new(),
+            transit: BTreeMap::new(),
             sent: 0,
             strays: Vec::new(),
         }
     }
 
     pub fn next_arrival(&self) -> Option<Instant> {
-        self.flying.first_key_value().map(|((at, _), _)| *at)
+        self.transit.first_key_value().map(|((at, _), _)| *at)
     }
 
-    pub fn take_arrived(&mut self) -> Option<Flying> {
+    pub fn take_arrived(&mut self) -> Option<Transit> {
         self.next_arrival().filter(|at| *at <= self.now)?;
-        self.flying.pop_first().map(|(_, flying)| flying)
+        self.transit.pop_first().map(|(_, transit)| transit)
     }
 
-    fn seen_from_outside(&self, (line, mut address): (usize, SocketAddr)) -> SocketAddr {
-        address.set_port(address.port() + self.lines[line].port_shift);
+    fn seen_from_outside(&self, (wan, mut address): (usize, SocketAddr)) -> SocketAddr {
+        address.set_port(address.port() + self.wans[wan].port_shift);
         address
     }
 
-    fn carry(&mut self, index: usize, flying: Flying) {
-        let (line, size) = (&self.lines[index], flying.packet.len());
-        let busy_until = self.busy_until.entry((index, flying.socket.is_none()));
+    fn carry(&mut self, index: usize, transit: Transit) {
+        let (wan, size) = (&self.wans[index], transit.packet.len());
+        let busy_until = self.busy_until.entry((index, transit.socket.is_none()));
         let busy_until = busy_until.or_insert(self.now);
-        let time_for = |bytes| Duration::from_secs_f64(bytes as f64 * 8e-6 / line.megabits);
+        let time_for = |bytes| Duration::from_secs_f64(bytes as f64 * 8e-6 / wan.megabits);
         let start = self.now.max(*busy_until);
-        if line.is_cut
-            || size > line.largest_packet
-            || start > self.now + time_for(line.queue_bytes)
-        {
+        if wan.is_cut || size > wan.largest_packet || start > self.now + time_for(wan.queue_bytes) {
             return;
         }
         *busy_until = start + time_for(size + HEADERS);
-        let arrival = *busy_until + line.rtt / 2 + line.jitter.mul_f64(self.random.f64());
+        let arrival = *busy_until + wan.rtt / 2 + wan.jitter.mul_f64(self.random.f64());
         self.sent += 1;
-        if self.random.f64() >= line.loss {
-            self.flying.insert((arrival, self.sent), flying);
+        if self.random.f64() >= wan.loss {
+            self.transit.insert((arrival, self.sent), transit);
         }
     }
 }
 
-impl Wire for Network {
+impl UdpSink for Network {
     fn send(&mut self, socket: usize, transmit: &Transmit, packet: &[u8]) {
-        let packet = packet.to_vec();
-        if transmit.destination == HUB {
+        let (to, packet) = (transmit.destination, packet.to_vec());
+        let is_addressee = |(_, own): &(_, &_)| self.seen_from_outside(**own) == to;
+        let (wan, socket, from) = if to == HUB {
             let own = self.sockets[&socket];
-            let (socket, from) = (None, self.seen_from_outside(own));
-            return self.carry(
-                own.0,
-                Flying {
-                    socket,
-                    from,
-                    packet,
-                },
-            );
-        }
-        let mut sockets = self.sockets.iter();
-        match sockets.find(|(_, own)| self.seen_from_outside(**own) == transmit.destination) {
-            Some((socket, (line, _))) => {
-                let (socket, from) = (Some(*socket), HUB);
-                self.carry(
-                    *line,
-                    Flying {
-                        socket,
-                        from,
-                        packet,
-                    },
-                );
-            }
-            None => self.strays.push((transmit.destination, packet)),
-        }
+            (own.0, None, self.seen_from_outside(own))
+        } else if let Some((socket, (wan, _))) = self.sockets.iter().find(is_addressee) {
+            (*wan, Some(*socket), HUB)
+        } else {
+            return self.strays.push((to, packet));
+        };
+        let transit = Transit {
+            socket,
+            from,
+            packet,
+        };
+        self.carry(wan, transit);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Amended packets must equal those that another library builds from scratch.
+//! Rewritten packets must equal those that another library builds from scratch.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -7,8 +7,8 @@ use etherparse::{
     Icmpv4Type, Icmpv6Type, IpHeaders, PacketBuilder, PacketBuilderStep, TcpOptionElement, icmpv4,
 };
 
-use super::world::key;
-use crate::hub::{MAX_HOSTS, StandIns};
+use super::simulation::key;
+use crate::hub::nat::{MAX_HOSTS, Nat};
 use crate::packet::{End, Header};
 
 fn ip(from: IpAddr, to: IpAddr) -> PacketBuilderStep<IpHeaders> {
@@ -30,31 +30,22 @@ pub fn samples(from: IpAddr, to: IpAddr) -> Vec<Vec<u8>> {
     let options = [TcpOptionElement::MaximumSegmentSize(1460)];
     let quoted = syn(to, from, &options);
     let [mut udp, mut ping, mut error] = Default::default();
-    ip(from, to)
-        .udp(1, 2)
-        .write::<Vec<u8>>(&mut udp, b"odd")
-        .unwrap();
+    (ip(from, to).udp(1, 2).write::<Vec<u8>>(&mut udp, b"odd")).unwrap();
     let (pinging, complaining) = (ip(from, to), ip(from, to));
     if from.is_ipv4() {
         let too_big = icmpv4::DestUnreachableHeader::FragmentationNeeded { next_hop_mtu: 1280 };
         let kind = Icmpv4Type::DestinationUnreachable(too_big);
-        pinging
-            .icmpv4_echo_request(1, 2)
-            .write(&mut ping, b"odd")
-            .unwrap();
+        (pinging.icmpv4_echo_request(1, 2).write(&mut ping, b"odd")).unwrap();
         complaining.icmpv4(kind).write(&mut error, &quoted).unwrap();
     } else {
         let kind = Icmpv6Type::PacketTooBig { mtu: 1280 };
-        pinging
-            .icmpv6_echo_request(1, 2)
-            .write(&mut ping, b"odd")
-            .unwrap();
+        (pinging.icmpv6_echo_request(1, 2).write(&mut ping, b"odd")).unwrap();
         complaining.icmpv6(kind).write(&mut error, &quoted).unwrap();
     }
     vec![syn(from, to, &options), udp, ping, error]
 }
 
-/// For each family: a host, its stand-in, and a server.
+/// For each family: a host, its mapped address, and a server.
 pub fn addresses() -> [[IpAddr; 3]; 2] {
     [
         ["192.168.1.2", "240.9.8.7", "198.51.100.1"],
@@ -72,10 +63,10 @@ fn translation_keeps_every_checksum_right() {
         }
         packets
     };
-    for [host, stand_in, server] in addresses() {
-        let outward = translated(samples(host, server), End::Source, stand_in);
-        assert_eq!(outward, samples(stand_in, server));
-        let inward = translated(samples(server, stand_in), End::Destination, host);
+    for [host, mapped, server] in addresses() {
+        let outward = translated(samples(host, server), End::Source, mapped);
+        assert_eq!(outward, samples(mapped, server));
+        let inward = translated(samples(server, mapped), End::Destination, host);
         assert_eq!(inward, samples(server, host));
     }
 }
@@ -96,23 +87,19 @@ fn the_mss_is_only_lowered_wherever_it_stands() {
 }
 
 #[test]
-fn stand_ins_keep_peers_apart_and_are_bounded() {
-    let (mut stand_ins, [[host, ..], _]) = (StandIns::new(&key(1)), addresses());
+fn the_nat_keeps_peers_apart_and_is_bounded() {
+    let (mut nat, [[host, ..], _]) = (Nat::new(&key(1)), addresses());
     let [a, b] = [2, 3].map(|byte| key(byte).public());
     let now = Instant::now();
     let (of_a, of_b) = [a, b]
-        .map(|peer| stand_ins.assign(now, peer, host).unwrap())
+        .map(|peer| nat.assign(now, peer, host).unwrap())
         .into();
-    assert_eq!(stand_ins.owner(of_a), Some((a, host)));
-    assert_eq!(stand_ins.owner(of_b), Some((b, host)));
+    assert_eq!(nat.owner(of_a), Some((a, host)));
+    assert_eq!(nat.owner(of_b), Some((b, host)));
     let later = now + Duration::from_secs(1);
     let others = (0..2 * MAX_HOSTS as u32).map(|other| std::net::Ipv4Addr::from(other).into());
-    assert_eq!(
-        others
-            .filter_map(|other| stand_ins.assign(later, a, other))
-            .count(),
-        MAX_HOSTS
-    );
-    assert_eq!(stand_ins.owner(of_a), None);
-    assert_eq!(stand_ins.owner(of_b), Some((b, host)));
+    let assigned = others.filter_map(|other| nat.assign(later, a, other));
+    assert_eq!(assigned.count(), MAX_HOSTS);
+    assert_eq!(nat.owner(of_a), None);
+    assert_eq!(nat.owner(of_b), Some((b, host)));
 }

@@ -2,14 +2,15 @@ use std::time::{Duration, Instant};
 
 use foldhash::fast::FixedState;
 
-use super::network::{Line, line, ms};
-use super::world::{Received, Way, World};
+use super::network::{Wan, ms, wan};
+use super::simulation::Direction::{Down, Up};
+use super::simulation::{Direction, Received, Simulation};
 use crate::queue::MAX_QUEUED_BYTES;
-use crate::schedule::{self, FlowId, Outlet, Path, Schedule};
+use crate::schedule::{Context, FlowId, Path, Schedule};
 use crate::{Class, Scheduler};
 
 /// Paths that never acknowledge, and flows with so many packets each.
-pub struct Bench {
+pub struct FakeContext {
     pub paths: Vec<Path>,
     pub backlogs: Vec<usize>,
     /// Flows and paths, in order.
@@ -18,11 +19,11 @@ pub struct Bench {
 
 pub const SLOT: u64 = 1000;
 
-impl Bench {
+impl FakeContext {
     /// Each path has an SRTT in milliseconds and a window in slots.
     pub fn new(paths: &[(u64, u64)]) -> Self {
-        let path = |(lane, (srtt, slots)): (usize, &(u64, u64))| Path {
-            lane,
+        let path = |(id, (srtt, slots)): (usize, &(u64, u64))| Path {
+            id,
             srtt: ms(*srtt),
             slot: SLOT,
             window: slots * SLOT,
@@ -48,7 +49,7 @@ fn index((FlowId::Packets(number) | FlowId::Stream(number)): FlowId) -> usize {
     number as usize
 }
 
-impl Outlet for Bench {
+impl Context for FakeContext {
     fn paths(&self) -> &[Path] {
         &self.paths
     }
@@ -71,8 +72,8 @@ impl Outlet for Bench {
 
 fn placement(scheduler: Scheduler, paths: &[(u64, u64)], packets: usize) -> Vec<usize> {
     let now = Instant::now();
-    let mut schedule = schedule::build(scheduler, now, FixedState::default());
-    Bench::new(paths).paths_for(&mut *schedule, now, packets)
+    let mut schedule = scheduler.build(now, FixedState::default());
+    FakeContext::new(paths).paths_for(&mut *schedule, now, packets)
 }
 
 #[test]
@@ -86,12 +87,12 @@ fn htmt_takes_the_largest_log_of_free_slots_over_srtt() {
 
 #[test]
 fn htmt_waits_until_a_packet_cannot_overtake() {
-    let (now, mut bench) = (Instant::now(), Bench::new(&[(10, 0), (30, 1)]));
-    let mut htmt = schedule::build(Scheduler::HtmtPlain, now, FixedState::default());
-    assert_eq!(bench.paths_for(&mut *htmt, now, 1), [1]);
-    bench.paths[0].window = 50 * SLOT;
-    assert_eq!(bench.paths_for(&mut *htmt, now + ms(19), 1), []);
-    assert_eq!(bench.paths_for(&mut *htmt, now + ms(21), 1), [0]);
+    let (now, mut context) = (Instant::now(), FakeContext::new(&[(10, 0), (30, 1)]));
+    let mut htmt = Scheduler::HtmtPlain.build(now, FixedState::default());
+    assert_eq!(context.paths_for(&mut *htmt, now, 1), [1]);
+    context.paths[0].window = 50 * SLOT;
+    assert_eq!(context.paths_for(&mut *htmt, now + ms(19), 1), []);
+    assert_eq!(context.paths_for(&mut *htmt, now + ms(21), 1), [0]);
 }
 
 #[test]
@@ -109,10 +110,10 @@ fn the_rivals_follow_their_rules() {
 
 const RUN: Duration = Duration::from_secs(8);
 
-fn overload(scheduler: Scheduler, way: Way, lines: &[Line], rates: &[f64]) -> Vec<Received> {
-    let mut world = World::new(scheduler, lines, 1);
-    world.offer(way, rates, RUN, |world, _| {
-        let queued = world.router.peer.session.cargo.queues.bytes();
+fn overload(scheduler: Scheduler, dir: Direction, wans: &[Wan], rates: &[f64]) -> Vec<Received> {
+    let mut sim = Simulation::new(scheduler, wans, 1);
+    sim.offer(dir, rates, RUN, |sim, _| {
+        let queued = sim.router.peer.session.buffers.queues.bytes();
         assert!(queued <= MAX_QUEUED_BYTES);
     })
 }
@@ -123,24 +124,24 @@ fn total(flows: &[Received]) -> f64 {
 
 #[test]
 fn htmt_fills_both_links_in_both_directions_and_keeps_order_where_lowrtt_does_not() {
-    let lines = [line(6, 20), line(4, 60)];
-    let overtaken = |flows: &[Received]| flows.iter().map(Received::overtaken).sum::<usize>();
-    for way in [Way::Up, Way::Down] {
-        let htmt = overload(Scheduler::Htmt, way, &lines, &[2.5; 5]);
-        let lowrtt = overload(Scheduler::Lowrtt, way, &lines, &[2.5; 5]);
+    let wans = [wan(6, 20), wan(4, 60)];
+    let reordered = |flows: &[Received]| flows.iter().map(Received::reordered).sum::<usize>();
+    for dir in [Up, Down] {
+        let htmt = overload(Scheduler::Htmt, dir, &wans, &[2.5; 5]);
+        let lowrtt = overload(Scheduler::Lowrtt, dir, &wans, &[2.5; 5]);
         assert!(total(&htmt) > 8.5, "{}", total(&htmt));
-        assert!(overtaken(&htmt) * 50 < overtaken(&lowrtt));
+        assert!(reordered(&htmt) * 50 < reordered(&lowrtt));
     }
 }
 
 #[test]
 fn one_flow_finds_the_best_link_even_if_it_is_the_slower_to_answer() {
-    let lossy = Line {
+    let lossy = Wan {
         loss: 0.01,
-        ..line(2, 80)
+        ..wan(2, 80)
     };
-    for lines in [[line(10, 10), lossy], [line(2, 10), line(10, 60)]] {
-        let flow = &overload(Scheduler::Htmt, Way::Down, &lines, &[11.0])[0];
+    for wans in [[wan(10, 10), lossy], [wan(2, 10), wan(10, 60)]] {
+        let flow = &overload(Scheduler::Htmt, Down, &wans, &[11.0])[0];
         let late = |number: &&u32| **number > flow.sent / 2;
         let share = flow.numbers.iter().filter(late).count() as f64 / f64::from(flow.sent / 2);
         assert!(share * 11.0 > 8.5, "{share}");
@@ -149,11 +150,11 @@ fn one_flow_finds_the_best_link_even_if_it_is_the_slower_to_answer() {
 
 #[test]
 fn a_flood_costs_only_its_own_flow() {
-    let thin = Line {
+    let thin = Wan {
         queue_bytes: 20_000,
-        ..line(4, 20)
+        ..wan(4, 20)
     };
-    let flows = overload(Scheduler::Htmt, Way::Up, &[thin], &[60.0, 8.0, 0.2]);
+    let flows = overload(Scheduler::Htmt, Up, &[thin], &[60.0, 8.0, 0.2]);
     let (flood, greedy) = (flows[0].megabits(RUN), flows[1].megabits(RUN));
     assert!((flood / greedy - 1.0).abs() < 0.15, "{flood} {greedy}");
     assert!(flows[2].numbers.len() as f64 > 0.9 * f64::from(flows[2].sent));
@@ -162,14 +163,14 @@ fn a_flood_costs_only_its_own_flow() {
 
 #[test]
 fn a_seeded_run_repeats_exactly() {
-    let rough = Line {
+    let rough = Wan {
         loss: 0.02,
         jitter: ms(5),
-        ..line(3, 30)
+        ..wan(3, 30)
     };
     let run = |seed| {
-        let mut world = World::new(Scheduler::Htmt, &[rough.clone(), line(2, 50)], seed);
-        world.offer(Way::Down, &[2.0, 2.0], ms(2000), |_, _| {})
+        let mut sim = Simulation::new(Scheduler::Htmt, &[rough.clone(), wan(2, 50)], seed);
+        sim.offer(Down, &[2.0, 2.0], ms(2000), |_, _| {})
     };
     assert_eq!(run(7), run(7));
     assert_ne!(run(7), run(8));
@@ -177,8 +178,8 @@ fn a_seeded_run_repeats_exactly() {
 
 #[test]
 fn a_thin_third_link_is_not_left_idle() {
-    let lines = [line(6, 20), line(4, 40), line(2, 80)];
-    let flows = overload(Scheduler::Htmt, Way::Down, &lines, &[3.5; 5]);
+    let wans = [wan(6, 20), wan(4, 40), wan(2, 80)];
+    let flows = overload(Scheduler::Htmt, Down, &wans, &[3.5; 5]);
     assert!(total(&flows) > 10.0, "{}", total(&flows));
 }
 
@@ -186,8 +187,8 @@ fn a_thin_third_link_is_not_left_idle() {
 fn a_video_does_not_push_a_download_off_the_best_link() {
     let flows = overload(
         Scheduler::Htmt,
-        Way::Down,
-        &[line(9, 20), line(6, 60)],
+        Down,
+        &[wan(9, 20), wan(6, 60)],
         &[10.0, 0.5],
     );
     assert!(flows[0].megabits(RUN) > 7.5, "{}", flows[0].megabits(RUN));

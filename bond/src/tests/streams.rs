@@ -4,86 +4,76 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::applications::{Application, Applications, Pair, sending};
-use super::network::{Line, line, ms};
-use super::world::{Way, World, settings};
+use super::applications::{Application, Applications, Pair, listening, sending};
+use super::network::{Wan, ms, wan};
+use super::simulation::Direction::{Down, Up};
+use super::simulation::{Simulation, settings};
+use crate::Scheduler::{Boost, Htmt, Otias};
 use crate::frame::{Frame, Message};
-use crate::streams::Pumped;
-use crate::streams::credit::{Charge, FLOOR, SESSION_CREDIT, STREAM_CREDIT, limit};
+use crate::streams::PumpStatus;
+use crate::streams::credit::{Charge, MIN_CREDIT, SESSION_CREDIT, STREAM_CREDIT, limit};
 use crate::{MAX_STREAMS, Mode, RouterSettings, Scheduler};
 
-fn proxy_with(scheduler: Scheduler, lines: &[Line], seed: u64) -> (World, Applications) {
+fn proxy_with(scheduler: Scheduler, wans: &[Wan], seed: u64) -> (Simulation, Applications) {
     let settings = RouterSettings {
         mode: Mode::Proxy,
         ..settings(scheduler)
     };
-    let mut world = World::unconnected(settings, lines, seed).connected();
+    let mut sim = Simulation::unconnected(settings, wans, seed).connected();
     let mut applications = Applications::default();
-    applications.act(&mut world);
-    (world, applications)
+    applications.act(&mut sim);
+    (sim, applications)
 }
 
-pub fn proxy(lines: &[Line], seed: u64) -> (World, Applications) {
-    proxy_with(Scheduler::Boost, lines, seed)
+pub fn proxy(wans: &[Wan], seed: u64) -> (Simulation, Applications) {
+    proxy_with(Boost, wans, seed)
 }
 
 #[track_caller]
 fn assert_whole(Pair { client, server, .. }: &Pair) {
     for (reader, writer) in [(client, server), (server, client)] {
         assert_eq!(reader.received, writer.length);
-        assert!(reader.saw_end.is_some() && reader.closed == Some(Pumped::Finished));
+        assert!(reader.saw_end.is_some() && reader.closed == Some(PumpStatus::Finished));
     }
 }
 
 /// Two or three links of any kind, and some connections that send both ways.
-fn random_site(random: &mut Rng) -> (World, Applications) {
-    let lines: Vec<_> = (0..random.usize(2..=3))
-        .map(|_| Line {
+fn random_site(random: &mut Rng) -> (Simulation, Applications) {
+    let wans: Vec<_> = (0..random.usize(2..=3))
+        .map(|_| Wan {
             loss: random.choice([0.0, 0.005, 0.04]).unwrap(),
             jitter: ms(random.choice([0, 3, 20]).unwrap()),
             queue_bytes: random.usize(10_000..300_000),
             largest_packet: random.choice([1472, 1300]).unwrap(),
-            ..line(random.u32(1..6), random.u64(5..150))
+            ..wan(random.u32(1..6), random.u64(5..150))
         })
         .collect();
-    let schedulers = [
-        Scheduler::Boost,
-        Scheduler::Boost,
-        Scheduler::Htmt,
-        Scheduler::Otias,
-    ];
-    let (mut world, mut applications) =
-        proxy_with(random.choice(schedulers).unwrap(), &lines, random.u64(..));
+    let schedulers = [Boost, Boost, Htmt, Otias];
+    let (mut sim, mut applications) =
+        proxy_with(random.choice(schedulers).unwrap(), &wans, random.u64(..));
     for _ in 0..random.usize(1..6) {
         let mut length = || random.choice([0, 1, 5000, 100_000, 400_000]).unwrap();
-        let (client, server) = (sending(length()), sending(length()));
-        let listens_first = random.bool();
-        applications.connect(
-            &mut world,
-            client,
-            Application {
-                listens_first,
-                ..server
-            },
-        );
+        let (client, mut server) = (sending(length()), sending(length()));
+        server.listens_first = random.bool();
+        applications.connect(&mut sim, client, server);
     }
-    (world, applications)
+    (sim, applications)
 }
 
 /// Now and then a link dies, returns, is rebound or changes its MTU. Often all are dead at once.
-fn havoc(mut random: Rng) -> impl FnMut(&mut World, Duration) {
+fn disrupt(mut random: Rng) -> impl FnMut(&mut Simulation, Duration) {
     let mut next = ms(random.u64(..500));
-    move |world, time| {
+    move |sim, time| {
         if time >= next {
             next = time + ms(random.u64(..1500));
-            let lines = &mut world.network.lines;
-            let one = random.usize(..lines.len());
+            let wans = &mut sim.network.wans;
+            let one = random.usize(..wans.len());
             match random.u8(..8) {
-                0 => lines[one].port_shift += 1,
-                1 => lines[one].largest_packet = random.usize(1200..=1472),
-                2 => lines.iter_mut().for_each(|line| line.is_cut = true),
-                3 | 4 => lines[one].is_cut = true,
-                _ => lines[one].is_cut = false,
+                0 => wans[one].port_shift += 1,
+                1 => wans[one].largest_packet = random.usize(1200..=1472),
+                2 => wans.iter_mut().for_each(|wan| wan.is_cut = true),
+                3 | 4 => wans[one].is_cut = true,
+                _ => wans[one].is_cut = false,
             }
         }
     }
@@ -99,13 +89,14 @@ fn every_byte_arrives_through_loss_reordering_and_dying_links() {
     for seed in seeds() {
         eprintln!("seed {seed}");
         let mut random = Rng::with_seed(seed);
-        let ((mut world, mut applications), mut havoc) = (random_site(&mut random), havoc(random));
-        applications.run_until(&mut world, |applications, world, time| {
-            havoc(world, time);
+        let ((mut sim, mut applications), mut disrupt) =
+            (random_site(&mut random), disrupt(random));
+        applications.run_until(&mut sim, |applications, sim, time| {
+            disrupt(sim, time);
             applications.are_closed()
         });
         applications.pairs.iter().for_each(assert_whole);
-        for report in [Way::Up, Way::Down].map(|way| world.report(way)) {
+        for report in [Up, Down].map(|dir| sim.report(dir)) {
             let left = (report.proxy.streams, report.proxy.buffered_bytes);
             assert_eq!(
                 (report.sessions, left, report.drops["unexpected_frame"]),
@@ -123,23 +114,23 @@ fn a_lost_session_ends_in_resets_and_never_in_a_short_stream() {
     for seed in seeds() {
         eprintln!("seed {seed}");
         let mut random = Rng::with_seed(seed);
-        let (mut world, mut applications) = random_site(&mut random);
+        let (mut sim, mut applications) = random_site(&mut random);
         let moment = ms(random.u64(..1500));
-        applications.run_until(&mut world, |_, _, time| time >= moment);
+        applications.run_until(&mut sim, |_, _, time| time >= moment);
         match seed % 3 {
-            0 => world.restart_hub(),
-            1 => world.restart_router(),
-            _ => (world.network.lines.iter_mut()).for_each(|line| line.is_cut = true),
+            0 => sim.restart_hub(),
+            1 => sim.restart_router(),
+            _ => (sim.network.wans.iter_mut()).for_each(|wan| wan.is_cut = true),
         }
         if seed % 3 < 2 {
             applications.lose(seed % 3 == 0);
         }
-        applications.run(&mut world);
+        applications.run(&mut sim);
         for Pair { client, server, .. } in &applications.pairs {
             for (reader, writer) in [(client, server), (server, client)] {
                 assert!(reader.saw_end.is_none() || reader.received == writer.length);
-                assert!(reader.saw_end.is_some() || reader.closed != Some(Pumped::Finished));
-                broken += usize::from(reader.closed == Some(Pumped::Broken));
+                assert!(reader.saw_end.is_some() || reader.closed != Some(PumpStatus::Finished));
+                broken += usize::from(reader.closed == Some(PumpStatus::Broken));
             }
         }
     }
@@ -148,16 +139,10 @@ fn a_lost_session_ends_in_resets_and_never_in_a_short_stream() {
 
 #[test]
 fn opening_takes_the_one_round_trip_that_tcp_would() {
-    let (mut world, mut applications) = proxy(&[line(10, 100)], 1);
-    let (start, server) = (
-        world.now(),
-        Application {
-            listens_first: true,
-            ..sending(1000)
-        },
-    );
-    applications.connect(&mut world, sending(100), server);
-    applications.run(&mut world);
+    let (mut sim, mut applications) = proxy(&[wan(10, 100)], 1);
+    let start = sim.now();
+    applications.connect(&mut sim, sending(100), listening(1000));
+    applications.run(&mut sim);
     let Pair { client, opened, .. } = &applications.pairs[0];
     assert!(opened.unwrap() - start < ms(105));
     assert!(client.saw_end.unwrap() - start < ms(210));
@@ -165,45 +150,43 @@ fn opening_takes_the_one_round_trip_that_tcp_would() {
 
 #[test]
 fn a_reset_follows_the_bytes_that_came_before_it() {
-    let (mut world, mut applications) = proxy(&[line(10, 20), line(10, 90)], 2);
-    let rude = Application {
+    let (mut sim, mut applications) = proxy(&[wan(10, 20), wan(10, 90)], 2);
+    let resetting = Application {
         resets: true,
         ..sending(50_000)
     };
     let endless = sending(u64::MAX);
-    applications.connect(&mut world, rude.clone(), endless.clone());
-    applications.connect(&mut world, endless, rude);
-    applications.run(&mut world);
+    applications.connect(&mut sim, resetting.clone(), endless.clone());
+    applications.connect(&mut sim, endless, resetting);
+    applications.run(&mut sim);
     for reader in [&applications.pairs[0].server, &applications.pairs[1].client] {
         let seen = (reader.received, reader.saw_end, reader.closed);
-        assert_eq!(seen, (50_000, None, Some(Pumped::Broken)));
+        assert_eq!(seen, (50_000, None, Some(PumpStatus::Broken)));
     }
 }
 
 #[test]
 fn readers_that_stop_hold_bounded_memory_and_block_no_one() {
-    let (mut world, mut applications) = proxy(&[line(1000, 10)], 3);
+    let (mut sim, mut applications) = proxy(&[wan(1000, 10)], 3);
     let stopping = |after| Application {
-        appetite: Some(after),
+        read_limit: Some(after),
         ..sending(0)
     };
-    applications.connect(&mut world, stopping(1 << 20), sending(6 << 20));
-    applications.run_until(&mut world, |_, _, time| time > ms(1000));
-    assert_eq!(world.report(Way::Up).proxy.buffered_bytes, STREAM_CREDIT);
+    applications.connect(&mut sim, stopping(1 << 20), sending(6 << 20));
+    applications.run_until(&mut sim, |_, _, time| time > ms(1000));
+    assert_eq!(sim.report(Up).proxy.buffered_bytes, STREAM_CREDIT);
     for _ in 0..100 {
-        applications.connect(&mut world, stopping(0), sending(200_000));
+        applications.connect(&mut sim, stopping(0), sending(200_000));
     }
-    applications.run_until(&mut world, |_, _, time| time > ms(1000));
-    assert!(world.report(Way::Up).proxy.buffered_bytes < SESSION_CREDIT / 4);
+    applications.run_until(&mut sim, |_, _, time| time > ms(1000));
+    assert!(sim.report(Up).proxy.buffered_bytes < SESSION_CREDIT / 4);
 
-    applications.connect(&mut world, sending(0), sending(2 << 20));
-    let time = applications.run_until(&mut world, |all, _, _| {
-        all.pairs[101].client.closed.is_some()
-    });
+    applications.connect(&mut sim, sending(0), sending(2 << 20));
+    let time = applications.run_until(&mut sim, |all, _, _| all.pairs[101].client.closed.is_some());
     assert!(time < ms(300), "{time:?}");
-    (applications.pairs.iter_mut()).for_each(|pair| pair.client.appetite = None);
-    applications.stir(&mut world);
-    applications.run(&mut world);
+    (applications.pairs.iter_mut()).for_each(|pair| pair.client.read_limit = None);
+    applications.mark_all_ready(&mut sim);
+    applications.run(&mut sim);
     applications.pairs.iter().for_each(assert_whole);
 }
 
@@ -218,7 +201,7 @@ fn however_many_readers_stop_the_session_keeps_its_bound_and_room_for_one_that_r
     let paused_downloads = stop(100, old, none);
     assert!(limit(0, paused_downloads) > 64 << 10);
     let never_read = stop(MAX_STREAMS, young, none);
-    assert_eq!(limit(0, never_read), FLOOR);
+    assert_eq!(limit(0, never_read), MIN_CREDIT);
     assert!(limit(old, never_read) > 2 << 20);
     for (first, then) in [(young, old), (old, young)] {
         assert!(stop(MAX_STREAMS, then, stop(MAX_STREAMS, first, none)).bytes < SESSION_CREDIT);
@@ -227,23 +210,20 @@ fn however_many_readers_stop_the_session_keeps_its_bound_and_room_for_one_that_r
 
 #[test]
 fn a_loss_delays_only_its_own_stream() {
-    let (mut world, mut applications) = proxy(&[line(10, 200)], 4);
-    let listening = Application {
-        listens_first: true,
-        ..sending(0)
-    };
-    applications.connect(&mut world, listening.clone(), sending(1000));
-    applications.run_until(&mut world, |all, _, _| all.pairs[0].opened.is_some());
-    let start = world.now();
-    applications.connect(&mut world, listening.clone(), sending(1000));
+    let (mut sim, mut applications) = proxy(&[wan(10, 200)], 4);
+
+    applications.connect(&mut sim, listening(0), sending(1000));
+    applications.run_until(&mut sim, |all, _, _| all.pairs[0].opened.is_some());
+    let start = sim.now();
+    applications.connect(&mut sim, listening(0), sending(1000));
     // The second stream's answer is lost, and the third's follows it.
-    applications.run_until(&mut world, |_, world, time| {
-        world.network.lines[0].is_cut = time > ms(90);
+    applications.run_until(&mut sim, |_, sim, time| {
+        sim.network.wans[0].is_cut = time > ms(90);
         time > ms(50)
     });
-    applications.connect(&mut world, listening, sending(1000));
-    applications.run_until(&mut world, |all, world, time| {
-        world.network.lines[0].is_cut = (ms(20)..ms(70)).contains(&time);
+    applications.connect(&mut sim, listening(0), sending(1000));
+    applications.run_until(&mut sim, |all, sim, time| {
+        sim.network.wans[0].is_cut = (ms(20)..ms(70)).contains(&time);
         all.are_closed()
     });
     let [second, third] = [1, 2].map(|index| applications.pairs[index].client.saw_end.unwrap());
@@ -252,60 +232,56 @@ fn a_loss_delays_only_its_own_stream() {
 
 #[test]
 fn past_the_limit_a_stream_is_refused_at_once() {
-    let (mut world, mut applications) = proxy(&[line(10, 20)], 5);
-    let mut connect = || applications.connect(&mut world, sending(0), sending(0));
+    let (mut sim, mut applications) = proxy(&[wan(10, 20)], 5);
+    let mut connect = || applications.connect(&mut sim, sending(0), sending(0));
     assert!((0..MAX_STREAMS).all(|_| connect()));
     assert!(!connect());
-    assert_eq!(world.report(Way::Up).proxy.streams_refused, 1);
+    assert_eq!(sim.report(Up).proxy.streams_refused, 1);
 }
 
 #[test]
 fn a_peer_that_ignores_its_credit_loses_the_stream() {
-    let (mut world, mut applications) = proxy(&[line(10, 20)], 6);
-    let silent = Application {
-        listens_first: true,
-        ..sending(0)
-    };
-    applications.connect(&mut world, silent.clone(), silent);
-    applications.run_until(&mut world, |all, _, _| all.pairs[0].opened.is_some());
+    let (mut sim, mut applications) = proxy(&[wan(10, 20)], 6);
+    applications.connect(&mut sim, listening(0), listening(0));
+    applications.run_until(&mut sim, |all, _, _| all.pairs[0].opened.is_some());
     let (offset, bytes) = (STREAM_CREDIT, "x".into());
-    (world.router.peer.session).notify(Frame::Stream(0, Message::Chunk { offset, bytes }));
-    applications.run(&mut world);
-    assert_eq!(applications.pairs[0].server.closed, Some(Pumped::Broken));
-    assert_eq!(world.report(Way::Down).drops["unexpected_frame"], 1);
+    (sim.router.peer.session).send_control(Frame::Stream(0, Message::Chunk { offset, bytes }));
+    applications.run(&mut sim);
+    assert_eq!(
+        applications.pairs[0].server.closed,
+        Some(PumpStatus::Broken)
+    );
+    assert_eq!(sim.report(Down).drops["unexpected_frame"], 1);
 }
 
 #[test]
 fn a_whole_answer_arrives_even_if_its_server_has_left_before_the_client_stops_talking() {
-    let (mut world, mut applications) = proxy(&[line(10, 20)], 7);
+    let (mut sim, mut applications) = proxy(&[wan(10, 20)], 7);
     let server = Application {
         has_left: true,
         ..sending(1 << 20)
     };
-    applications.connect(&mut world, sending(u64::MAX), server);
-    applications.run(&mut world);
+    applications.connect(&mut sim, sending(u64::MAX), server);
+    applications.run(&mut sim);
     let client = &applications.pairs[0].client;
     assert!(client.received == 1 << 20 && client.saw_end.is_some());
-    assert_eq!(client.closed, Some(Pumped::Broken));
+    assert_eq!(client.closed, Some(PumpStatus::Broken));
 }
 
 #[test]
 fn a_client_that_only_talks_to_a_server_that_has_left_is_held_up_and_then_reset() {
-    let (mut world, mut applications) = proxy(&[line(10, 20)], 8);
+    let (mut sim, mut applications) = proxy(&[wan(10, 20)], 8);
     let client = Application {
-        appetite: Some(0),
+        read_limit: Some(0),
         ..sending(u64::MAX)
     };
-    applications.connect(
-        &mut world,
-        client,
-        Application {
-            has_left: true,
-            ..sending(1000)
-        },
-    );
-    assert!(applications.run(&mut world) < ms(6000));
+    let server = Application {
+        has_left: true,
+        ..sending(1000)
+    };
+    applications.connect(&mut sim, client, server);
+    assert!(applications.run(&mut sim) < ms(6000));
     let client = &applications.pairs[0].client;
     assert!(client.sent <= 128 << 10 && client.saw_end.is_none());
-    assert_eq!(client.closed, Some(Pumped::Broken));
+    assert_eq!(client.closed, Some(PumpStatus::Broken));
 }

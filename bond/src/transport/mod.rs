@@ -1,22 +1,16 @@
-//! One QUIC connection per link, carrying frames in datagrams and telling the fate of each.
+//! One QUIC connection per link. It carries frames in datagrams, and reports which were lost.
 
-mod backlog;
-mod ledger;
-mod manifest;
-mod outbox;
-mod pulse;
-pub mod quic;
+mod congestion;
+mod endpoint;
+mod inflight;
+mod liveness;
+mod send_queue;
 mod subtunnel;
 mod tls;
+mod tracker;
+mod udp;
 
-use noq_proto::Transmit;
-
-pub use manifest::{Returned, Tally};
-pub use subtunnel::{Arrival, Subtunnel};
-
-/// Where UDP packets go: to real sockets, or to a simulated network.
-pub trait Wire {
-    fn send(&mut self, socket: usize, transmit: &Transmit, packet: &[u8]);
-    /// Until then, packets may be held to leave as one burst.
-    fn flush(&mut self) {}
-}
+pub use endpoint::{Client, Server};
+pub use subtunnel::Subtunnel;
+pub use tracker::{Counters, Unacked};
+pub use udp::{UdpPacket, UdpSink};

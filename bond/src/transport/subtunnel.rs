@@ -1,49 +1,57 @@
-//! One link's connection. It is given frames, and gives back those that may not have arrived.
+//! One link's QUIC connection. It sends frames, and hands back those that may not have arrived.
 
+use std::cell::RefCell;
 use std::mem;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use noq_proto::{
-    Connection, ConnectionEvent, ConnectionHandle, DatagramEvent, EcnCodepoint, EndpointEvent,
-    Event, FourTuple, PathId,
+    Connection, ConnectionError, ConnectionEvent, ConnectionHandle, DatagramEvent, Endpoint,
+    EndpointEvent, Event, PathId, TransportErrorCode,
 };
+use rustls::AlertDescription;
 use rustls::pki_types::CertificateDer;
 
-use super::backlog::Backlog;
-use super::ledger::Ledger;
-use super::manifest::Manifest;
-use super::pulse::Pulse;
-use super::quic::{self, SharedEndpoint};
-use super::{Wire, tls};
-use crate::PublicKey;
+use super::congestion::Observer;
+use super::inflight::InflightLimit;
+use super::liveness::Liveness;
+use super::tls;
+use super::tracker::FrameTracker;
+use super::udp::{UdpPacket, UdpSink};
 use crate::frame::{Frame, Malformed};
+use crate::keys::PublicKey;
 
-/// By then the search for the path's MTU has found the ceiling, if the path allows that.
+pub type SharedEndpoint = Rc<RefCell<Endpoint>>;
+
+pub const CONNECTION_ID_BYTES: usize = 4;
+/// What QUIC sets aside in a packet: its header, the tag, and a datagram frame's header.
+const OVERHEAD: usize = 1 + CONNECTION_ID_BYTES + 4 + 16 + 9;
+/// By then, MTU discovery has reached the link's MTU if the path allows it.
 const MTU_SEARCH: Duration = Duration::from_secs(3);
 
 pub struct Subtunnel {
     endpoint: SharedEndpoint,
     handle: ConnectionHandle,
     connection: Connection,
-    ledger: Ledger,
+    observer: Observer,
     /// `None` for packet trains.
-    backlog: Option<Backlog>,
+    inflight_limit: Option<InflightLimit>,
     socket: usize,
-    ceiling: u16,
-    pub born: Instant,
-    /// Before this, packet numbers of the handshake could be taken for ours.
+    max_payload: u16,
+    pub created: Instant,
+    /// Until then, the handshake's packet numbers could be mistaken for those of datagrams.
     is_confirmed: bool,
-    ending: Option<String>,
+    close_reason: Option<String>,
     last_remote: Option<SocketAddr>,
     /// The rest of the datagram that is being read.
     unread: Bytes,
     /// QUIC's free send buffer while it holds no datagram.
     empty_space: usize,
-    pub manifest: Manifest,
-    pub pulse: Pulse,
+    pub tracker: FrameTracker,
+    pub liveness: Liveness,
 }
 
 impl Subtunnel {
@@ -51,26 +59,26 @@ impl Subtunnel {
         now: Instant,
         endpoint: SharedEndpoint,
         (handle, mut connection): (ConnectionHandle, Connection),
-        ledger: Ledger,
+        observer: Observer,
         socket: usize,
-        ceiling: u16,
+        max_payload: u16,
     ) -> Self {
         Self {
             endpoint,
             handle,
             empty_space: connection.datagrams().send_buffer_space(),
             connection,
-            ledger,
+            observer,
             socket,
-            ceiling,
-            backlog: Some(Backlog::default()),
-            born: now,
+            max_payload,
+            inflight_limit: Some(InflightLimit::default()),
+            created: now,
             is_confirmed: false,
-            ending: None,
+            close_reason: None,
             last_remote: None,
             unread: Bytes::new(),
-            manifest: Manifest::default(),
-            pulse: Pulse::new(now),
+            tracker: FrameTracker::default(),
+            liveness: Liveness::new(now),
         }
     }
 
@@ -89,9 +97,9 @@ impl Subtunnel {
         Some(SocketAddr::new(remote.ip().to_canonical(), remote.port()))
     }
 
-    /// Why it is over, once it is.
-    pub fn ending(&self) -> Option<&str> {
-        self.ending.as_deref()
+    /// Why the connection has ended, if it has.
+    pub fn close_reason(&self) -> Option<&str> {
+        self.close_reason.as_deref()
     }
 
     pub fn srtt(&self) -> Duration {
@@ -100,13 +108,13 @@ impl Subtunnel {
     }
 
     pub fn min_rtt(&self) -> Duration {
-        self.ledger.entries().min_rtt
+        self.observer.state().min_rtt
     }
 
     /// The part of the congestion window that is used.
     pub fn window(&self) -> u64 {
         let window = self.congestion_window();
-        (self.backlog.as_ref()).map_or(window, |backlog| backlog.usable(window))
+        (self.inflight_limit.as_ref()).map_or(window, |limit| limit.usable(window))
     }
 
     fn congestion_window(&self) -> u64 {
@@ -114,11 +122,8 @@ impl Subtunnel {
     }
 
     /// Bytes in flight, and bytes that wait to be sent.
-    pub fn commitments(&self) -> (u64, u64) {
-        (
-            self.ledger.entries().in_flight,
-            self.manifest.queued_bytes(),
-        )
+    pub fn unacked_bytes(&self) -> (u64, u64) {
+        (self.observer.state().in_flight, self.tracker.queued_bytes())
     }
 
     pub fn slot_bytes(&self) -> u64 {
@@ -127,53 +132,50 @@ impl Subtunnel {
 
     /// How many bytes of frames a datagram holds.
     pub fn room(&self) -> usize {
-        usize::from(self.connection.current_mtu()) - quic::OVERHEAD
+        usize::from(self.connection.current_mtu()) - OVERHEAD
     }
 
-    /// The room to plan a connection by, which outlasts the search for the MTU.
+    /// The room to clamp an MSS to. During MTU discovery, assume that it will succeed.
     pub fn expected_room(&self, now: Instant) -> usize {
-        match now < self.born + MTU_SEARCH {
-            true => usize::from(self.ceiling) - quic::OVERHEAD,
+        match now < self.created + MTU_SEARCH {
+            true => usize::from(self.max_payload) - OVERHEAD,
             false => self.room(),
         }
     }
 
-    /// Lets packets leave back to back, whatever the link makes of them.
+    /// Lets packets leave back to back, for packet trains.
     pub fn lift_congestion_control(&mut self) {
-        self.ledger.entries().is_unlimited = true;
-        self.backlog = None;
+        self.observer.state().is_unlimited = true;
+        self.inflight_limit = None;
     }
 
-    /// For a router, whose every connection has an endpoint of its own. False if it is not ours.
-    pub fn take_packet(&mut self, now: Instant, arrival: Arrival) -> bool {
-        let Arrival {
-            path, ecn, packet, ..
-        } = arrival;
-        let event = (self.endpoint.borrow_mut()).handle(now, path, ecn, packet, &mut Vec::new());
+    /// For a router, where each connection has its own endpoint. False if the packet is not for it.
+    pub fn on_packet(&mut self, now: Instant, packet: UdpPacket) -> bool {
+        let event = packet.feed(now, &self.endpoint, &mut Vec::new());
         let Some(DatagramEvent::ConnectionEvent(_, event)) = event else {
             return false;
         };
-        self.take_event(event);
+        self.on_quic_event(event);
         true
     }
 
-    pub fn take_event(&mut self, event: ConnectionEvent) {
+    pub fn on_quic_event(&mut self, event: ConnectionEvent) {
         self.connection.handle_event(event);
         self.poll_events();
     }
 
-    /// Must be emptied after each packet, as QUIC acknowledges even what it has no room for.
+    /// Read all frames after each packet: QUIC acknowledges even datagrams that it has no room for.
     pub fn next_frame(&mut self) -> Option<Result<Frame, Malformed>> {
         while self.unread.is_empty() {
             self.unread = self.connection.datagrams().recv()?;
-            self.manifest.tally.received_bytes += self.unread.len() as u64;
+            self.tracker.counters.received_bytes += self.unread.len() as u64;
         }
         Some(Frame::decode(&mut self.unread).inspect_err(|_| self.unread.clear()))
     }
 
     fn poll_events(&mut self) {
         while let Some(event) = self.connection.poll_endpoint_events() {
-            // Dropping says that, and only once.
+            // `drop` reports the connection as drained, which must happen only once.
             if !event.is_drained()
                 && let Some(answer) = self.endpoint.borrow_mut().handle_event(self.handle, event)
             {
@@ -184,9 +186,9 @@ impl Subtunnel {
             match event {
                 Event::HandshakeConfirmed => {
                     self.is_confirmed = true;
-                    *self.ledger.entries() = Default::default();
+                    *self.observer.state() = Default::default();
                 }
-                Event::ConnectionLost { reason } => self.ending = Some(quic::explain(&reason)),
+                Event::ConnectionLost { reason } => self.close_reason = Some(explain(&reason)),
                 _ => {}
             }
         }
@@ -199,115 +201,115 @@ impl Subtunnel {
             self.poll_events();
         }
         if self.is_confirmed {
-            // What was on its way to a NAT's old port is gone, and not through congestion.
+            // After a NAT rebinding, packets to the old port are lost, but not to congestion.
             let remote = self.remote();
             if mem::replace(&mut self.last_remote, remote) != remote {
-                self.manifest.recall();
+                self.tracker.abandon_all();
             }
-            self.settle(now);
+            self.process_acks(now);
             self.check_staged();
-            self.pulse.check(now, self.srtt());
+            self.liveness.check(now, self.srtt());
             if self.pings_at().is_some_and(|due| due <= now) {
-                self.manifest.push(Frame::Padding(0), false);
+                self.tracker.push(Frame::Padding(0), false);
             }
         }
     }
 
-    fn settle(&mut self, now: Instant) {
-        let mut entries = self.ledger.entries();
-        let acknowledged = entries.acknowledged.take();
-        (self.manifest).settle(mem::take(&mut entries.fates), acknowledged);
-        if let Some((rtt, backlog)) = entries.fresh_rtt.take().zip(self.backlog.as_mut()) {
-            let delivered = self.manifest.tally.delivered_bytes;
-            backlog.note(now, rtt, delivered, self.pulse.filled);
-            entries.enough = backlog.enough();
+    fn process_acks(&mut self, now: Instant) {
+        let mut state = self.observer.state();
+        let acknowledged = state.acknowledged.take();
+        (self.tracker).process_acks(mem::take(&mut state.outcomes), acknowledged);
+        if let Some((rtt, limit)) = state.fresh_rtt.take().zip(self.inflight_limit.as_mut()) {
+            let delivered = self.tracker.counters.delivered_bytes;
+            limit.on_ack(now, rtt, delivered, self.liveness.last_full);
+            state.window_cap = limit.window_cap();
         }
         if acknowledged.is_some() {
-            self.pulse.note_answer(now, self.manifest.has_flights());
+            self.liveness.on_ack(now, self.tracker.has_in_flight());
         }
     }
 
-    /// When the MTU shrinks, QUIC either drops the staged datagram or keeps it for ever.
+    /// When the MTU shrinks, QUIC either drops the staged datagram or never sends it.
     fn check_staged(&mut self) {
         if self.has_staged_left() {
-            self.manifest.unstage();
-        } else if self.manifest.staged_bytes() > Some(self.room()) {
-            self.ending = Some("its path has changed".into());
+            self.tracker.unstage();
+        } else if self.tracker.staged_bytes() > Some(self.room()) {
+            self.close_reason = Some("its path has changed".into());
         }
     }
 
     fn has_staged_left(&mut self) -> bool {
-        self.manifest.staged_bytes().is_some()
+        self.tracker.staged_bytes().is_some()
             && self.connection.datagrams().send_buffer_space() == self.empty_space
     }
 
     fn pings_at(&self) -> Option<Instant> {
-        (self.is_confirmed && self.manifest.queued_bytes() == 0).then(|| self.pulse.pings_at())
+        (self.is_confirmed && self.tracker.queued_bytes() == 0).then(|| self.liveness.pings_at())
     }
 
     pub fn due(&self) -> Option<Instant> {
-        let stall = self.pulse.stalls_at(self.srtt());
+        let stall = self.liveness.stalls_at(self.srtt());
         let timers = [self.connection.poll_timeout(), stall, self.pings_at()];
         timers.into_iter().flatten().min()
     }
 
     /// Sends one packet at a time, so that each datagram is paired with its packet's number.
-    pub fn transmit(&mut self, now: Instant, wire: &mut dyn Wire) {
-        let (in_flight, queued) = self.commitments();
+    pub fn transmit(&mut self, now: Instant, udp: &mut dyn UdpSink) {
+        let (in_flight, queued) = self.unacked_bytes();
         let is_full = in_flight + queued + self.slot_bytes() > self.window();
         let mut packet = Vec::new();
         self.stage(now);
-        while self.send_packet(now, &mut packet, wire) {
+        while self.send_packet(now, &mut packet, udp) {
             if self.has_staged_left() {
-                let number = self.ledger.entries().last_sent;
-                self.manifest.launch(number, packet.len());
-                self.pulse.note_sent(now);
+                let number = self.observer.state().last_sent;
+                self.tracker.on_packet_sent(number, packet.len());
+                self.liveness.on_sent(now);
             }
-            // The kernel may refuse a probe of the MTU, and with it the rest of its burst.
+            // The kernel may refuse an MTU probe, and with it the rest of its GSO batch.
             if packet.len() as u64 > self.slot_bytes() {
-                wire.flush();
+                udp.flush();
             }
             self.stage(now);
         }
         if is_full {
-            let mut entries = self.ledger.entries();
-            entries.full_until = entries.last_sent;
-            self.pulse.filled = Some(now);
+            let mut state = self.observer.state();
+            state.full_until = state.last_sent;
+            self.liveness.last_full = Some(now);
         }
     }
 
-    fn send_packet(&mut self, now: Instant, packet: &mut Vec<u8>, wire: &mut dyn Wire) -> bool {
+    fn send_packet(&mut self, now: Instant, packet: &mut Vec<u8>, udp: &mut dyn UdpSink) -> bool {
         packet.clear();
         let transmit = (self.connection).poll_transmit(now, NonZeroUsize::MIN, packet);
-        (transmit.inspect(|transmit| wire.send(self.socket, transmit, packet))).is_some()
+        (transmit.inspect(|transmit| udp.send(self.socket, transmit, packet))).is_some()
     }
 
-    /// A datagram that had to wait for the window would hold up QUIC's acknowledgements too.
+    /// Hands QUIC a datagram only if it can leave now. One that waited would hold up QUIC's ACKs.
     fn stage(&mut self, now: Instant) {
-        let (in_flight, queued) = self.commitments();
-        if self.manifest.staged_bytes().is_some() || queued == 0 || !self.is_confirmed {
+        let (in_flight, queued) = self.unacked_bytes();
+        if self.tracker.staged_bytes().is_some() || queued == 0 || !self.is_confirmed {
             return;
         }
-        self.pulse.expect_answer(now);
-        let window = match self.manifest.has_urgent() {
+        self.liveness.expect_ack(now);
+        let window = match self.tracker.has_urgent() {
             true => self.congestion_window(),
             false => self.window(),
         };
-        if in_flight + self.slot_bytes() > window && self.manifest.has_flights() {
+        if in_flight + self.slot_bytes() > window && self.tracker.has_in_flight() {
             return;
         }
-        let datagram = self.manifest.stage(self.room());
+        let datagram = self.tracker.stage(self.room());
         if let Err(error) = self.connection.datagrams().send(datagram.into(), false) {
-            self.manifest.unstage();
-            self.ending.get_or_insert(error.to_string());
+            self.tracker.unstage();
+            self.close_reason.get_or_insert(error.to_string());
         }
     }
 
-    /// Tells the other end, once. If that is lost, its own timers find out.
-    pub fn close(&mut self, now: Instant, reason: &str, wire: &mut dyn Wire) {
-        self.manifest.recall();
+    /// Sends one CONNECTION_CLOSE. If that is lost, the other end times out.
+    pub fn close(&mut self, now: Instant, reason: &str, udp: &mut dyn UdpSink) {
+        self.tracker.abandon_all();
         (self.connection).close(now, 0u8.into(), reason.to_owned().into());
-        self.send_packet(now, &mut Vec::new(), wire);
+        self.send_packet(now, &mut Vec::new(), udp);
     }
 }
 
@@ -318,11 +320,21 @@ impl Drop for Subtunnel {
     }
 }
 
-/// A UDP packet that has come in.
-pub struct Arrival {
-    pub path: FourTuple,
-    pub ecn: Option<EcnCodepoint>,
-    pub packet: BytesMut,
-    /// When the kernel got it, from any starting point. Only a measurement asks.
-    pub stamp: Option<Duration>,
+/// Says why a connection ended, and what to do about it where that is known.
+fn explain(error: &ConnectionError) -> String {
+    let denied = TransportErrorCode::crypto(AlertDescription::AccessDenied.into());
+    match error {
+        ConnectionError::TransportError(error) if error.code == denied => {
+            "the other end's key is not the pinned one; check `hub_key`".into()
+        }
+        ConnectionError::ConnectionClosed(close) if close.error_code == denied => {
+            "the hub does not know this router's key; add it there as a [[hub.peer]]".into()
+        }
+        ConnectionError::ApplicationClosed(close) => {
+            let reason = String::from_utf8_lossy(&close.reason[..close.reason.len().min(100)]);
+            format!("the other end closed it: {}", reason.escape_debug())
+        }
+        ConnectionError::Reset => "the other end has forgotten it, as after a restart".into(),
+        other => other.to_string().escape_debug().take(200).collect(),
+    }
 }

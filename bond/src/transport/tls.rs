@@ -1,4 +1,4 @@
-//! TLS 1.3 with raw public keys (RFC 7250). Each end takes only the keys that it was given.
+//! TLS 1.3 with raw public keys (RFC 7250). Each end accepts only its pinned keys.
 
 use std::collections::HashSet;
 use std::sync::{Arc, RwLock};
@@ -15,9 +15,9 @@ use rustls::{
     PeerIncompatible, ServerConfig, SignatureScheme,
 };
 
-use crate::{PrivateKey, PublicKey};
+use crate::keys::{PrivateKey, PublicKey};
 
-/// Names the protocol's version. A hub goes on offering every released one.
+/// The ALPN, which names the protocol's version. A hub must keep offering every released one.
 const PROTOCOL: &[u8] = b"synrace/1";
 
 /// The DER that RFC 8410 puts before the 32 bytes of each kind of key.
@@ -25,7 +25,7 @@ const PUBLIC_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00"
 const PRIVATE_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
 #[derive(Debug)]
-pub struct Pins {
+pub struct PinnedKeys {
     keys: RwLock<HashSet<PublicKey>>,
     provider: Arc<CryptoProvider>,
 }
@@ -34,7 +34,7 @@ pub fn key_in(der: &[u8]) -> Option<PublicKey> {
     Some(PublicKey(der.strip_prefix(PUBLIC_PREFIX)?.try_into().ok()?))
 }
 
-impl Pins {
+impl PinnedKeys {
     pub fn new(keys: &[PublicKey]) -> Arc<Self> {
         // ring has no post-quantum key exchange, but unlike AWS-LC it builds in seconds.
         #[allow(deprecated)]
@@ -127,7 +127,7 @@ macro_rules! verify_signatures {
     };
 }
 
-impl ServerCertVerifier for Pins {
+impl ServerCertVerifier for PinnedKeys {
     fn verify_server_cert(
         &self,
         key: &CertificateDer,
@@ -142,7 +142,7 @@ impl ServerCertVerifier for Pins {
     verify_signatures!();
 }
 
-impl ClientCertVerifier for Pins {
+impl ClientCertVerifier for PinnedKeys {
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }

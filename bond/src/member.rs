@@ -1,4 +1,4 @@
-//! A link's place in a bond. It outlasts its subtunnels, and keeps their counts.
+//! A member link of a bond. It has one subtunnel at a time, and keeps the counters of earlier ones.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -6,46 +6,46 @@ use std::time::{Duration, Instant};
 use tracing::info;
 
 use crate::frame::PACKET_OVERHEAD;
+use crate::report::{SubtunnelReport, SubtunnelState};
 use crate::schedule::Path;
-use crate::transport::{Returned, Subtunnel, Tally, Wire};
-use crate::{SubtunnelReport, SubtunnelState};
+use crate::transport::{Counters, Subtunnel, UdpSink, Unacked};
 
 const RATE_PERIOD: Duration = Duration::from_secs(1);
 const LOSS_PERIOD: Duration = Duration::from_secs(10);
 
-pub struct Lane {
+pub struct Member {
     pub id: usize,
     pub link: String,
     pub rank: u8,
     pub subtunnel: Option<Subtunnel>,
-    /// Both ends know which session the subtunnel belongs to.
-    pub is_greeted: bool,
+    /// The hello and the welcome have arrived, so both ends know the subtunnel's session.
+    pub is_established: bool,
     pub reason: Option<String>,
-    earlier: Tally,
-    history: VecDeque<(Instant, Tally)>,
+    earlier: Counters,
+    history: VecDeque<(Instant, Counters)>,
 }
 
-impl Lane {
+impl Member {
     pub fn new(id: usize, link: String, rank: u8) -> Self {
         Self {
             id,
             link,
             rank,
             subtunnel: None,
-            is_greeted: false,
+            is_established: false,
             reason: None,
-            earlier: Tally::default(),
+            earlier: Counters::default(),
             history: VecDeque::new(),
         }
     }
 
-    pub fn working(&self) -> Option<&Subtunnel> {
-        (self.subtunnel.as_ref())
-            .filter(|subtunnel| self.is_greeted && !subtunnel.pulse.is_stalled())
+    pub fn is_working(&self) -> bool {
+        self.is_established
+            && (self.subtunnel.as_ref()).is_some_and(|one| !one.liveness.is_stalled())
     }
 
-    pub fn come_up(&mut self) {
-        if !std::mem::replace(&mut self.is_greeted, true) {
+    pub fn establish(&mut self) {
+        if !std::mem::replace(&mut self.is_established, true) {
             let remote = self.subtunnel.as_ref().and_then(Subtunnel::remote);
             let remote = remote.map(|remote| remote.to_string()).unwrap_or_default();
             info!("the subtunnel on {:?} with {remote} is up", self.link);
@@ -53,14 +53,14 @@ impl Lane {
         }
     }
 
-    pub fn close(&mut self, now: Instant, reason: &str, wire: &mut dyn Wire) -> Vec<Returned> {
-        self.earlier = self.tally();
+    pub fn close(&mut self, now: Instant, reason: &str, udp: &mut dyn UdpSink) -> Vec<Unacked> {
+        self.earlier = self.counters();
         let Some(mut subtunnel) = self.subtunnel.take() else {
             return Vec::new();
         };
-        subtunnel.close(now, reason, wire);
+        subtunnel.close(now, reason, udp);
         self.fail(reason);
-        subtunnel.manifest.take_returned()
+        subtunnel.tracker.take_unacked()
     }
 
     /// An attempt that fails like the last one is not logged again.
@@ -68,16 +68,15 @@ impl Lane {
         if self.reason.as_deref() != Some(reason) {
             info!("the subtunnel on {:?} is down: {reason}", self.link);
         }
-        (self.is_greeted, self.reason) = (false, Some(reason.into()));
+        (self.is_established, self.reason) = (false, Some(reason.into()));
     }
 
-    fn tally(&self) -> Tally {
-        let (a, b) = (
-            self.earlier,
-            (self.subtunnel.as_ref())
-                .map_or_else(Tally::default, |subtunnel| subtunnel.manifest.tally),
-        );
-        Tally {
+    fn counters(&self) -> Counters {
+        let Some(subtunnel) = &self.subtunnel else {
+            return self.earlier;
+        };
+        let (a, b) = (self.earlier, subtunnel.tracker.counters);
+        Counters {
             sent_packets: a.sent_packets + b.sent_packets,
             lost_packets: a.lost_packets + b.lost_packets,
             sent_bytes: a.sent_bytes + b.sent_bytes,
@@ -87,50 +86,50 @@ impl Lane {
     }
 
     pub fn path(&self) -> Option<Path> {
-        let subtunnel = self.subtunnel.as_ref().filter(|_| self.is_greeted)?;
-        let (in_flight, queued) = subtunnel.commitments();
+        let subtunnel = self.subtunnel.as_ref().filter(|_| self.is_established)?;
+        let (in_flight, queued) = subtunnel.unacked_bytes();
         Some(Path {
-            lane: self.id,
+            id: self.id,
             srtt: subtunnel.srtt(),
             min_rtt: subtunnel.min_rtt(),
             slot: subtunnel.slot_bytes(),
             window: subtunnel.window(),
             in_flight,
             queued,
-            delivered_bytes: self.tally().delivered_bytes,
-            filled: subtunnel.pulse.filled,
+            delivered_bytes: self.counters().delivered_bytes,
+            last_full: subtunnel.liveness.last_full,
         })
     }
 
     pub fn record(&mut self, now: Instant) {
-        let is_old = |(at, _): &mut (Instant, Tally)| now - *at > LOSS_PERIOD;
+        let is_old = |(at, _): &mut (Instant, Counters)| now - *at > LOSS_PERIOD;
         while self.history.pop_front_if(is_old).is_some() {}
-        self.history.push_back((now, self.tally()));
+        self.history.push_back((now, self.counters()));
     }
 
     /// The last record from `period` ago or earlier, and its age in seconds.
-    fn back(&self, now: Instant, period: Duration) -> (f64, Tally) {
+    fn counters_before(&self, now: Instant, period: Duration) -> (f64, Counters) {
         let found = self.history.iter().rfind(|(at, _)| now - *at >= period);
-        let (at, tally) = *found
-            .or(self.history.front())
-            .unwrap_or(&(now, self.earlier));
-        ((now - at).max(period).as_secs_f64(), tally)
+        let oldest = self.history.front().copied().unwrap_or((now, self.earlier));
+        let (at, counters) = found.copied().unwrap_or(oldest);
+        ((now - at).max(period).as_secs_f64(), counters)
     }
 
     /// `rank_in_use` is the best rank of a working subtunnel.
     pub fn report(&self, now: Instant, rank_in_use: Option<u8>) -> SubtunnelReport {
-        let (tally, path) = (self.tally(), self.path());
-        let (seconds, lately) = self.back(now, RATE_PERIOD);
-        let (_, earlier) = self.back(now, LOSS_PERIOD);
-        let recently_lost = (tally.lost_packets - earlier.lost_packets) as f64;
-        let recently_sent = (tally.sent_packets - earlier.sent_packets).max(1) as f64;
-        let usable = path.filter(|_| self.working().is_some());
+        let (counters, path) = (self.counters(), self.path());
+        let (seconds, recent) = self.counters_before(now, RATE_PERIOD);
+        let (_, earlier) = self.counters_before(now, LOSS_PERIOD);
+        let recently_lost = (counters.lost_packets - earlier.lost_packets) as f64;
+        let recently_sent = (counters.sent_packets - earlier.sent_packets).max(1) as f64;
+        let usable = path.filter(|_| self.is_working());
+        let rate = |bytes: u64| bytes as f64 * 8.0 / seconds;
         SubtunnelReport {
             link: self.link.clone(),
-            state: match (&self.subtunnel, self.is_greeted, self.working()) {
+            state: match (&self.subtunnel, self.is_established, self.is_working()) {
                 (None, ..) => SubtunnelState::Down,
                 (_, false, _) => SubtunnelState::Connecting,
-                (_, _, None) => SubtunnelState::Stalled,
+                (_, _, false) => SubtunnelState::Stalled,
                 _ if Some(self.rank) == rank_in_use => SubtunnelState::Up,
                 _ => SubtunnelState::Standby,
             },
@@ -140,16 +139,15 @@ impl Lane {
             window_bytes: path.map_or(0, |path| path.window),
             free_slots: usable.map_or(0, |path| path.free_slots()),
             htmt_weight: usable.map_or(0.0, |path| path.htmt_weight()),
-            mtu: (self.subtunnel.as_ref().filter(|_| self.is_greeted))
+            mtu: (self.subtunnel.as_ref().filter(|_| self.is_established))
                 .map_or(0, |subtunnel| (subtunnel.room() - PACKET_OVERHEAD) as u32),
-            sent_packets: tally.sent_packets,
-            lost_packets: tally.lost_packets,
+            sent_packets: counters.sent_packets,
+            lost_packets: counters.lost_packets,
             loss: (recently_lost / recently_sent).min(1.0),
-            sent_bytes: tally.sent_bytes,
-            received_bytes: tally.received_bytes,
-            send_bits_per_second: (tally.sent_bytes - lately.sent_bytes) as f64 * 8.0 / seconds,
-            receive_bits_per_second: (tally.received_bytes - lately.received_bytes) as f64 * 8.0
-                / seconds,
+            sent_bytes: counters.sent_bytes,
+            received_bytes: counters.received_bytes,
+            send_bits_per_second: rate(counters.sent_bytes - recent.sent_bytes),
+            receive_bits_per_second: rate(counters.received_bytes - recent.received_bytes),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Listens in on the congestion controller, which alone hears of each packet by number.
+//! Wraps CUBIC to observe ACKs and losses, which QUIC reports only to its congestion controller.
 
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -8,62 +8,62 @@ use noq_proto::RttEstimator;
 use noq_proto::congestion::{Controller, ControllerFactory, ControllerMetrics, CubicConfig};
 
 /// Bounds what a peer can make us keep by acknowledging too eagerly.
-const LARGEST_WINDOW: u64 = 16 << 20;
+const MAX_WINDOW: u64 = 16 << 20;
 
 #[derive(Debug, Default)]
-pub struct Entries {
+pub struct CongestionState {
     pub last_sent: u64,
     pub in_flight: u64,
-    /// Packet numbers since the last look, each with whether it arrived.
-    pub fates: Vec<(u64, bool)>,
-    /// The largest number acknowledged, if an acknowledgement has come since the last look.
+    /// The packets acknowledged (true) or lost (false) since the subtunnel last read this.
+    pub outcomes: Vec<(u64, bool)>,
+    /// The largest acknowledged packet number, if an ACK has arrived since then.
     pub acknowledged: Option<u64>,
     pub min_rtt: Duration,
-    /// The least since the last look.
+    /// The lowest RTT sample since then.
     pub fresh_rtt: Option<Duration>,
     /// The last packet that was sent into a full window.
     pub full_until: u64,
-    /// A window that is not used up must not grow.
-    pub enough: Option<u64>,
-    /// For packet trains, whose own rate is low and fixed.
+    /// The window stops growing here, because the in-flight limit would not use more.
+    pub window_cap: Option<u64>,
+    /// Turns congestion control off for packet trains, whose rate is low and fixed.
     pub is_unlimited: bool,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Ledger(Arc<Mutex<Entries>>);
+pub struct Observer(Arc<Mutex<CongestionState>>);
 
-impl Ledger {
-    pub fn entries(&self) -> MutexGuard<'_, Entries> {
+impl Observer {
+    pub fn state(&self) -> MutexGuard<'_, CongestionState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl ControllerFactory for Ledger {
+impl ControllerFactory for Observer {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
-        Box::new(Watched {
+        Box::new(ObservedCubic {
             cubic: Arc::new(CubicConfig::default()).build(now, mtu),
-            ledger: Ledger::clone(&self),
+            observer: Observer::clone(&self),
         })
     }
 }
 
 #[derive(Debug)]
-struct Watched {
+struct ObservedCubic {
     cubic: Box<dyn Controller>,
-    ledger: Ledger,
+    observer: Observer,
 }
 
 // Most methods have silent defaults, so clippy must tell when one is not forwarded.
 #[deny(clippy::missing_trait_methods)]
-impl Controller for Watched {
+impl Controller for ObservedCubic {
     fn on_sent(&mut self, now: Instant, bytes: u64, largest: u64) {
         self.cubic.on_sent(now, bytes, largest);
     }
 
     fn on_packet_sent(&mut self, now: Instant, bytes: u16, number: u64) {
-        let mut entries = self.ledger.entries();
-        entries.last_sent = number;
-        entries.in_flight += u64::from(bytes);
+        let mut state = self.observer.state();
+        state.last_sent = number;
+        state.in_flight += u64::from(bytes);
         self.cubic.on_packet_sent(now, bytes, number);
     }
 
@@ -71,7 +71,7 @@ impl Controller for Watched {
         self.cubic.on_cwnd_limited();
     }
 
-    /// We never offer more than fits, so QUIC takes us for idle and would not let the window grow.
+    /// We never queue more than fits, so QUIC's app-limited flag is always set. Use our own.
     fn on_ack(
         &mut self,
         now: Instant,
@@ -81,20 +81,20 @@ impl Controller for Watched {
         _: bool,
         rtt: &RttEstimator,
     ) {
-        let mut entries = self.ledger.entries();
-        entries.fates.push((number, true));
-        entries.min_rtt = rtt.min();
-        entries.fresh_rtt = Some(entries.fresh_rtt.unwrap_or(Duration::MAX).min(now - sent));
-        let enough = entries.enough.unwrap_or(u64::MAX).min(LARGEST_WINDOW);
-        let is_limited = number > entries.full_until || self.cubic.window() >= enough;
+        let mut state = self.observer.state();
+        state.outcomes.push((number, true));
+        state.min_rtt = rtt.min();
+        state.fresh_rtt = Some(state.fresh_rtt.unwrap_or(Duration::MAX).min(now - sent));
+        let window_cap = state.window_cap.unwrap_or(u64::MAX).min(MAX_WINDOW);
+        let is_limited = number > state.full_until || self.cubic.window() >= window_cap;
         (self.cubic).on_ack(now, sent, bytes, number, is_limited, rtt);
     }
 
-    /// Taking QUIC's own count makes up for the packets that end without a call, as probes do.
+    /// Adopt QUIC's count, since some packets, such as probes, leave flight without a callback.
     fn on_end_acks(&mut self, now: Instant, in_flight: u64, is_idle: bool, largest: Option<u64>) {
-        let mut entries = self.ledger.entries();
-        entries.in_flight = in_flight;
-        entries.acknowledged = largest;
+        let mut state = self.observer.state();
+        state.in_flight = in_flight;
+        state.acknowledged = largest;
         self.cubic.on_end_acks(now, in_flight, is_idle, largest);
     }
 
@@ -111,9 +111,9 @@ impl Controller for Watched {
     }
 
     fn on_packet_lost(&mut self, bytes: u16, number: u64, now: Instant) {
-        let mut entries = self.ledger.entries();
-        entries.fates.push((number, false));
-        entries.in_flight = entries.in_flight.saturating_sub(bytes.into());
+        let mut state = self.observer.state();
+        state.outcomes.push((number, false));
+        state.in_flight = state.in_flight.saturating_sub(bytes.into());
         self.cubic.on_packet_lost(bytes, number, now);
     }
 
@@ -130,15 +130,15 @@ impl Controller for Watched {
     }
 
     fn window(&self) -> u64 {
-        match self.ledger.entries().is_unlimited {
-            true => LARGEST_WINDOW,
+        match self.observer.state().is_unlimited {
+            true => MAX_WINDOW,
             false => self.cubic.window(),
         }
     }
 
     fn metrics(&self) -> ControllerMetrics {
         let mut metrics = self.cubic.metrics();
-        if self.ledger.entries().is_unlimited {
+        if self.observer.state().is_unlimited {
             metrics.pacing_rate = Some(u32::MAX.into());
         }
         metrics
@@ -147,7 +147,7 @@ impl Controller for Watched {
     fn clone_box(&self) -> Box<dyn Controller> {
         Box::new(Self {
             cubic: self.cubic.clone_box(),
-            ledger: self.ledger.clone(),
+            observer: self.observer.clone(),
         })
     }
 

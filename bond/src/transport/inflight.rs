@@ -1,4 +1,4 @@
-//! Keeps the queue in the link short, so that packets wait with the scheduler, where they take turns.
+//! Limits the bytes in flight against bufferbloat, so that packets wait in our fair queues instead.
 //!
 //! CUBIC alone fills a modem's buffer, which can hold seconds. So we use only as much of its window
 //! as the link delivers in a round trip and a little more. This never sends more than CUBIC allows.
@@ -6,57 +6,63 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// The queue that is allowed: this much, or else this share of the round trip.
-const LEAST_QUEUE: Duration = Duration::from_millis(30);
+/// The queueing delay that is allowed: the larger of this time and this share of the base RTT.
+const MIN_QUEUE: Duration = Duration::from_millis(30);
 const QUEUE_SHARE: f64 = 0.75;
 const SAMPLES: usize = 6;
-const LEAST_SAMPLE_TIME: Duration = Duration::from_millis(25);
+const MIN_SAMPLE_TIME: Duration = Duration::from_millis(25);
 
-/// The base round trip is the least of two epochs. So it comes to include a queue that others keep
-/// standing, and we hold our own against them. Ours is drained once in each epoch to keep it out.
+/// The base RTT is the minimum over two epochs. In time it includes a queue that other traffic
+/// keeps, so that traffic cannot starve us. We drain our own queue once an epoch to keep it out.
 const EPOCH_ROUND_TRIPS: u32 = 40;
 const SHORTEST_EPOCH: Duration = Duration::from_secs(3);
 const LONGEST_EPOCH: Duration = Duration::from_secs(10);
-const DRAINED: f64 = 0.6;
+const DRAIN_GAIN: f64 = 0.6;
 
-/// Until then, this part of CUBIC's window is ours whatever others do.
-const LEAST_PART: u64 = 4;
-const LEAST_BYTES: u64 = 12_000;
+/// Whatever the delay, we may use a quarter of CUBIC's window.
+const MIN_WINDOW_DIVISOR: u64 = 4;
+const MIN_BYTES: u64 = 12_000;
 
 #[derive(Default)]
-pub struct Backlog {
-    /// In bytes a second.
+pub struct InflightLimit {
+    /// Samples of the delivery rate, in bytes a second.
     rates: VecDeque<f64>,
     /// When the current sample began, and how much had been delivered by then.
     sample: Option<(Instant, u64)>,
     epoch_start: Option<Instant>,
     /// Of this epoch and of the one before.
-    least_rtts: [Duration; 2],
+    min_rtts: [Duration; 2],
     has_seen_queue: bool,
     is_draining: bool,
 }
 
-impl Backlog {
+impl InflightLimit {
     fn base(&self) -> Duration {
-        self.least_rtts[0].min(self.least_rtts[1])
+        self.min_rtts[0].min(self.min_rtts[1])
     }
 
     fn queue(&self) -> Duration {
-        self.base().mul_f64(QUEUE_SHARE).max(LEAST_QUEUE)
+        self.base().mul_f64(QUEUE_SHARE).max(MIN_QUEUE)
     }
 
     fn rate(&self) -> f64 {
         self.rates.iter().copied().fold(0.0, f64::max)
     }
 
-    /// For each batch of acknowledgements. `filled` is when there last was more to send than room.
-    pub fn note(&mut self, now: Instant, rtt: Duration, delivered: u64, filled: Option<Instant>) {
+    /// Call this for each batch of ACKs. `last_full` is when the window last limited sending.
+    pub fn on_ack(
+        &mut self,
+        now: Instant,
+        rtt: Duration,
+        delivered: u64,
+        last_full: Option<Instant>,
+    ) {
         let epoch =
             (self.base().saturating_mul(EPOCH_ROUND_TRIPS)).clamp(SHORTEST_EPOCH, LONGEST_EPOCH);
         match self.epoch_start {
-            Some(start) if now < start + epoch => self.least_rtts[0] = self.least_rtts[0].min(rtt),
+            Some(start) if now < start + epoch => self.min_rtts[0] = self.min_rtts[0].min(rtt),
             start => {
-                self.least_rtts = [rtt, start.map_or(rtt, |_| self.least_rtts[0])];
+                self.min_rtts = [rtt, start.map_or(rtt, |_| self.min_rtts[0])];
                 self.epoch_start = Some(now);
             }
         }
@@ -65,10 +71,10 @@ impl Backlog {
             && rtt > self.base() + self.queue() / 8;
 
         let (start, before) = *self.sample.get_or_insert((now, delivered));
-        if now - start >= self.base().max(LEAST_SAMPLE_TIME) {
+        if now - start >= self.base().max(MIN_SAMPLE_TIME) {
             let rate = (delivered - before) as f64 / (now - start).as_secs_f64();
-            // What was delivered while we had little to send says little about the link.
-            if filled.is_some_and(|at| at >= start) || rate > self.rate() {
+            // An application-limited sample counts only if it raises the estimate.
+            if last_full.is_some_and(|at| at >= start) || rate > self.rate() {
                 self.rates.truncate(SAMPLES - 1);
                 self.rates.push_front(rate);
             }
@@ -77,27 +83,27 @@ impl Backlog {
     }
 
     fn delivered_in(&self, time: Duration) -> u64 {
-        ((self.rate() * time.as_secs_f64()) as u64).max(LEAST_BYTES)
+        ((self.rate() * time.as_secs_f64()) as u64).max(MIN_BYTES)
     }
 
     /// `None` until a queue has formed, so that slow start is as quick as ever.
-    fn usual(&self) -> Option<u64> {
+    fn target(&self) -> Option<u64> {
         (self.has_seen_queue).then(|| self.delivered_in(self.base() + self.queue()))
     }
 
     /// How much of CUBIC's `window` may be in flight.
     pub fn usable(&self, window: u64) -> u64 {
-        window.min(match self.usual() {
+        window.min(match self.target() {
             None => window,
             Some(_) if self.is_draining => {
-                self.delivered_in(self.base().mul_f64(DRAINED).max(LEAST_QUEUE / 8))
+                self.delivered_in(self.base().mul_f64(DRAIN_GAIN).max(MIN_QUEUE / 8))
             }
-            Some(usual) => usual.max(window / LEAST_PART),
+            Some(target) => target.max(window / MIN_WINDOW_DIVISOR),
         })
     }
 
     /// CUBIC's window need not grow past this.
-    pub fn enough(&self) -> Option<u64> {
-        self.usual().map(|usual| usual + usual / 8)
+    pub fn window_cap(&self) -> Option<u64> {
+        self.target().map(|target| target + target / 8)
     }
 }

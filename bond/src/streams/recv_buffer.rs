@@ -1,4 +1,4 @@
-//! A stream's bytes as they come in: in any order, and perhaps twice.
+//! A stream's receive buffer. Bytes may arrive in any order, and more than once.
 
 use std::collections::VecDeque;
 
@@ -7,7 +7,7 @@ use rangemap::RangeSet;
 use super::credit::{Charge, limit};
 
 #[derive(Default)]
-pub struct Inbound {
+pub struct RecvBuffer {
     /// From `consumed` on. Gaps hold zeroes.
     buffer: VecDeque<u8>,
     pub consumed: u64,
@@ -20,7 +20,7 @@ pub struct Inbound {
     pub length: Option<u64>,
 }
 
-impl Inbound {
+impl RecvBuffer {
     pub fn held(&self) -> u64 {
         self.buffer.len() as u64
     }
@@ -36,22 +36,16 @@ impl Inbound {
     /// Fails if the chunk is past the stream's end or its credit.
     pub fn insert(&mut self, offset: u64, bytes: &[u8]) -> Option<()> {
         let end = offset + bytes.len() as u64;
-        if end
-            > self
-                .length
-                .unwrap_or(u64::MAX)
-                .min(self.consumed + limit(self.consumed, Charge::default()))
-        {
+        let credit = self.consumed + limit(self.consumed, Charge::default());
+        if end > self.length.unwrap_or(u64::MAX).min(credit) {
             return None;
         }
         let start = offset.max(self.in_order);
         if start >= end {
             return Some(());
         }
-        let (bytes, place) = (
-            &bytes[(start - offset) as usize..],
-            (start - self.consumed) as usize,
-        );
+        let bytes = &bytes[(start - offset) as usize..];
+        let place = (start - self.consumed) as usize;
         if place >= self.buffer.len() {
             self.buffer.resize(place, 0);
             self.buffer.extend(bytes);
@@ -65,10 +59,8 @@ impl Inbound {
             return Some(());
         }
         self.early.insert(start..end);
-        if let Some(first) = self
-            .early
-            .first()
-            .filter(|first| first.start == self.in_order)
+        if let Some(first) = self.early.first()
+            && first.start == self.in_order
         {
             self.in_order = first.end;
             self.early.remove(first.clone());
@@ -97,7 +89,7 @@ impl Inbound {
         self.consumed += bytes as u64;
     }
 
-    /// A ring touches all of its memory in time, so it must not keep what it once needed.
+    /// A ring buffer touches all of its memory in time, so give back unused capacity.
     pub fn shrink(&mut self) {
         if self.buffer.capacity() > self.buffer.len() / 4 * 5 {
             self.buffer.shrink_to_fit();

@@ -3,28 +3,29 @@
 use std::time::Duration;
 
 use super::applications::{Applications, sending};
-use super::network::{Line, line, ms};
+use super::network::{Wan, ms, wan};
+use super::simulation::Direction::Down;
+use super::simulation::Simulation;
 use super::streams::proxy;
-use super::world::{Way, World};
 
-fn download(megabits: u32, rtt_ms: u64) -> (World, Applications) {
-    let bloated = Line {
+fn download(megabits: u32, rtt_ms: u64) -> (Simulation, Applications) {
+    let bloated = Wan {
         queue_bytes: 1_500_000,
-        ..line(megabits, rtt_ms)
+        ..wan(megabits, rtt_ms)
     };
-    let (mut world, mut applications) = proxy(&[bloated], 1);
-    applications.connect(&mut world, sending(0), sending(u64::MAX));
-    (world, applications)
+    let (mut sim, mut applications) = proxy(&[bloated], 1);
+    applications.connect(&mut sim, sending(0), sending(u64::MAX));
+    (sim, applications)
 }
 
 /// The share of the link's rate that the download gets in the next `seconds`, and the SRTT then.
-fn watch((world, applications): &mut (World, Applications), seconds: u64) -> (f64, Duration) {
+fn watch((sim, applications): &mut (Simulation, Applications), seconds: u64) -> (f64, Duration) {
     let before = applications.pairs[0].client.received;
-    applications.run_until(world, |_, _, time| time.as_secs() >= seconds);
+    applications.run_until(sim, |_, _, time| time.as_secs() >= seconds);
     let megabits = (applications.pairs[0].client.received - before) as f64 * 8e-6 / seconds as f64;
-    let srtt = world.report(Way::Down).subtunnels[0].srtt_seconds.unwrap();
+    let srtt = sim.report(Down).subtunnels[0].srtt_seconds.unwrap();
     (
-        megabits / world.network.lines[0].megabits,
+        megabits / sim.network.wans[0].megabits,
         Duration::from_secs_f64(srtt),
     )
 }
@@ -34,7 +35,7 @@ fn the_queue_stays_short_as_the_rate_changes() {
     for rtt in [5, 200] {
         let mut site = download(8, rtt);
         for megabits in [8.0, 3.0, 6.0] {
-            site.0.network.lines[0].megabits = megabits;
+            site.0.network.wans[0].megabits = megabits;
             watch(&mut site, 6);
             let (share, srtt) = watch(&mut site, 8);
             assert!(
@@ -49,7 +50,7 @@ fn the_queue_stays_short_as_the_rate_changes() {
 fn a_delay_that_others_cause_does_not_starve_it() {
     let mut site = download(8, 20);
     watch(&mut site, 3);
-    site.0.network.lines[0].rtt = ms(150);
+    site.0.network.wans[0].rtt = ms(150);
     let (yielding, later) = (watch(&mut site, 10).0, watch(&mut site, 5).0);
     assert!(yielding > 0.3 && later > 0.85, "{yielding} {later}");
 }

@@ -1,4 +1,4 @@
-//! The hub's connections to the servers, for its peers' streams.
+//! The hub's TCP connections to the servers, one for each of its peers' streams.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -11,39 +11,39 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use super::relay::{self, Relay};
 use super::worker::RELAYS;
-use crate::PublicKey;
 use crate::frame::Refusal;
 use crate::hub::HubCore;
+use crate::keys::PublicKey;
 use crate::streams::{Event, Streams};
 
-/// A client that still waits by then sends its SYN again, which starts another attempt.
-const CONNECT_TIME: Duration = Duration::from_secs(30);
+/// After this, a client that still waits retransmits its SYN, which starts another attempt.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-struct Call {
+struct Upstream {
     relay: Relay,
     owner: (PublicKey, u64),
     is_connected: bool,
 }
 
-pub struct Onward {
+pub struct Upstreams {
     registry: Registry,
     egress: String,
-    calls: HashMap<Token, Call>,
+    by_token: HashMap<Token, Upstream>,
     tokens: HashMap<(PublicKey, u64), Token>,
     last_token: usize,
-    stirred: Vec<Token>,
+    ready: Vec<Token>,
     scratch: Vec<u8>,
 }
 
 fn refusal(error: &io::Error) -> Refusal {
     match error.kind() {
         ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => Refusal::Unreachable,
-        ErrorKind::TimedOut => Refusal::Silence,
+        ErrorKind::TimedOut => Refusal::TimedOut,
         _ => Refusal::Refused,
     }
 }
 
-impl Call {
+impl Upstream {
     /// Returns whether to keep it.
     fn advance(&mut self, streams: &mut Streams, scratch: &mut Vec<u8>) -> bool {
         let stream = self.owner.1;
@@ -75,33 +75,34 @@ impl Call {
     }
 }
 
-impl Onward {
+impl Upstreams {
     pub fn new(registry: &Registry, egress: String) -> io::Result<Self> {
         relay::allow_many_sockets()?;
         Ok(Self {
             registry: registry.try_clone()?,
             egress,
-            calls: HashMap::new(),
+            by_token: HashMap::new(),
             tokens: HashMap::new(),
             last_token: RELAYS,
-            stirred: Vec::new(),
+            ready: Vec::new(),
             scratch: Vec::new(),
         })
     }
 
-    pub fn notice(&mut self, event: &mio::event::Event) {
-        if let Some(call) = self.calls.get_mut(&event.token()) {
-            call.relay.notice(event);
-            self.stirred.push(event.token());
+    pub fn on_event(&mut self, event: &mio::event::Event) {
+        if let Some(upstream) = self.by_token.get_mut(&event.token()) {
+            upstream.relay.on_event(event);
+            self.ready.push(event.token());
         }
     }
 
     pub fn keep_peers(&mut self, is_kept: impl Fn(&PublicKey) -> bool) {
-        self.calls.retain(|_, call| is_kept(&call.owner.0));
+        self.by_token
+            .retain(|_, upstream| is_kept(&upstream.owner.0));
         self.tokens.retain(|(key, _), _| is_kept(key));
     }
 
-    pub fn turn(&mut self, now: Instant, core: &mut HubCore) {
+    pub fn tick(&mut self, now: Instant, core: &mut HubCore) {
         for peer in core.peers.values_mut() {
             for event in std::mem::take(&mut peer.streams().events) {
                 peer.due = now;
@@ -111,22 +112,20 @@ impl Onward {
                             peer.streams().refuse(stream, refusal(&error));
                         }
                     }
-                    Event::Ready(stream) => {
-                        self.stirred.extend(self.tokens.get(&(peer.key, stream)))
-                    }
+                    Event::Ready(stream) => self.ready.extend(self.tokens.get(&(peer.key, stream))),
                     Event::SessionEnded => self.keep_peers(|key| *key != peer.key),
                     Event::Opened(_) | Event::Refused(..) => {}
                 }
             }
         }
-        for token in std::mem::take(&mut self.stirred) {
-            if let Some(call) = self.calls.get_mut(&token)
-                && let Some(peer) = core.peers.get_mut(&call.owner.0)
+        for token in std::mem::take(&mut self.ready) {
+            if let Some(upstream) = self.by_token.get_mut(&token)
+                && let Some(peer) = core.peers.get_mut(&upstream.owner.0)
             {
                 peer.due = now;
-                if !call.advance(peer.streams(), &mut self.scratch) {
-                    self.tokens.remove(&call.owner);
-                    self.calls.remove(&token);
+                if !upstream.advance(peer.streams(), &mut self.scratch) {
+                    self.tokens.remove(&upstream.owner);
+                    self.by_token.remove(&token);
                 }
             }
         }
@@ -136,18 +135,18 @@ impl Onward {
         let socket = Socket::new(Domain::for_address(server), Type::STREAM, None)?;
         relay::configure(&socket)?;
         socket.bind_device(Some(self.egress.as_bytes()))?;
-        socket.set_tcp_user_timeout(Some(CONNECT_TIME))?;
+        socket.set_tcp_user_timeout(Some(CONNECT_TIMEOUT))?;
         match socket.connect(&server.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
             _ => self.last_token += 1,
         }
         let (token, socket) = (Token(self.last_token), TcpStream::from_std(socket.into()));
-        let call = Call {
+        let upstream = Upstream {
             relay: Relay::new(socket, &self.registry, token)?,
             owner,
             is_connected: false,
         };
-        self.calls.insert(token, call);
+        self.by_token.insert(token, upstream);
         self.tokens.insert(owner, token);
         Ok(())
     }

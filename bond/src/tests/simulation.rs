@@ -5,33 +5,34 @@ use std::time::{Duration, Instant};
 
 use etherparse::PacketBuilder;
 
-use super::network::{Flying, HUB, Line, Network, ms};
+use super::network::{HUB, Network, Transit, Wan, ms, received};
 use crate::hub::HubCore;
 use crate::packet::Header;
 use crate::router::RouterCore;
 use crate::*;
+use Direction::{Down, Up};
 
 pub const CLIENT: [u8; 4] = [192, 168, 1, 2];
 pub const SERVER: [u8; 4] = [198, 51, 100, 1];
 /// Leaves room for IPv4, UDP and the bond's headers.
-pub const PAYLOAD: usize = 1400;
+const PAYLOAD: usize = 1400;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Way {
+pub enum Direction {
     Up,
     Down,
 }
 
-pub struct World {
+pub struct Simulation {
     pub network: Network,
     pub router: RouterCore,
     pub hub: HubCore,
     pub settings: RouterSettings,
     pub links: Vec<Link>,
-    /// Of what the router is given.
+    /// The class of the packets that the router is given.
     pub class: Class,
     /// The latest packets that reached the hub, for replaying.
-    pub overheard: Vec<Flying>,
+    pub captured: Vec<Transit>,
 }
 
 /// What one flow's receiver saw.
@@ -44,11 +45,9 @@ pub struct Received {
 }
 
 impl Received {
-    pub fn overtaken(&self) -> usize {
-        self.numbers
-            .windows(2)
-            .filter(|two| two[0] > two[1])
-            .count()
+    pub fn reordered(&self) -> usize {
+        let pairs = self.numbers.windows(2);
+        pairs.filter(|two| two[0] > two[1]).count()
     }
 
     pub fn megabits(&self, time: Duration) -> f64 {
@@ -88,10 +87,10 @@ pub fn settings(scheduler: Scheduler) -> RouterSettings {
     }
 }
 
-impl World {
-    pub fn unconnected(settings: RouterSettings, lines: &[Line], seed: u64) -> Self {
+impl Simulation {
+    pub fn unconnected(settings: RouterSettings, wans: &[Wan], seed: u64) -> Self {
         let now = Instant::now();
-        let mut network = Network::new(now, lines, seed);
+        let mut network = Network::new(now, wans, seed);
         let link = |index: usize| Link {
             interface: format!("wan{}", index + 1),
             ifindex: index as u32,
@@ -99,22 +98,22 @@ impl World {
             mtu: 1500,
             rank: 0,
         };
-        let mut world = Self {
+        let mut sim = Self {
             router: RouterCore::new(now, &settings, seed, &mut network).unwrap(),
             hub: HubCore::new(now, &key(1), seed).unwrap(),
             network,
             settings,
-            links: (0..lines.len()).map(link).collect(),
+            links: (0..wans.len()).map(link).collect(),
             class: Class::default(),
-            overheard: Vec::new(),
+            captured: Vec::new(),
         };
-        world.restart_hub();
-        world.restart_router();
-        world
+        sim.restart_hub();
+        sim.restart_router();
+        sim
     }
 
-    pub fn new(scheduler: Scheduler, lines: &[Line], seed: u64) -> Self {
-        Self::unconnected(settings(scheduler), lines, seed).connected()
+    pub fn new(scheduler: Scheduler, wans: &[Wan], seed: u64) -> Self {
+        Self::unconnected(settings(scheduler), wans, seed).connected()
     }
 
     pub fn connected(mut self) -> Self {
@@ -145,11 +144,11 @@ impl World {
         (self.router).set_links(self.network.now, &self.links, &mut self.network);
     }
 
-    /// The sender's.
-    pub fn report(&self, way: Way) -> BondReport {
-        match way {
-            Way::Up => self.router.peer.report(self.now()),
-            Way::Down => self.hub.report(self.now()).peers.remove(0),
+    /// The report of the end that sends in this direction.
+    pub fn report(&self, dir: Direction) -> BondReport {
+        match dir {
+            Up => self.router.peer.report(self.now()),
+            Down => self.hub.report(self.now()).peers.remove(0),
         }
     }
 
@@ -161,12 +160,8 @@ impl World {
             let states = report.subtunnels.into_iter().map(|one| one.state);
             states.filter(|state| *state == SubtunnelState::Up).count()
         };
-        while [Way::Up, Way::Down].map(|way| up(self.report(way))) != [count; 2] {
-            assert!(
-                self.now() < start + ms(30_000),
-                "{:#?}",
-                self.report(Way::Up)
-            );
+        while [Up, Down].map(|dir| up(self.report(dir))) != [count; 2] {
+            assert!(self.now() < start + ms(30_000), "{:#?}", self.report(Up));
             self.pass(ms(10));
         }
         self.now() - start
@@ -182,87 +177,79 @@ impl World {
     /// Lets both ends act, and moves on to the next event or to `limit`.
     pub fn step(&mut self, limit: Instant) {
         let (now, network) = (self.network.now, &mut self.network);
-        let due = self
-            .router
-            .turn(now, network)
-            .min(self.hub.turn(now, network));
-        let next = network
-            .next_arrival()
-            .map_or(due, |arrival| arrival.min(due));
+        let due = Instant::min(self.router.tick(now, network), self.hub.tick(now, network));
+        let next = network.next_arrival().map_or(due, |at| at.min(due));
         network.now = next.min(limit).max(now + Duration::from_micros(50));
-        while let Some(flying) = network.take_arrived() {
-            match flying.socket {
-                Some(socket) => {
-                    (self.router).receive(network.now, socket, flying.arrival(), network)
-                }
+        while let Some(transit) = network.take_arrived() {
+            let packet = received(transit.from, &transit.packet);
+            match transit.socket {
+                Some(socket) => (self.router).receive(network.now, socket, packet, network),
                 None => {
-                    self.hub.receive(network.now, flying.arrival(), network);
-                    if self.overheard.len() < 200 {
-                        self.overheard.push(flying);
+                    self.hub.receive(network.now, packet, network);
+                    if self.captured.len() < 200 {
+                        self.captured.push(transit);
                     }
                 }
             }
         }
     }
 
-    pub fn send(&mut self, way: Way, packet: Vec<u8>) {
-        let header = Header::of(&packet).unwrap();
-        match way {
-            Way::Up => self
-                .router
-                .send_packet(self.now(), &header, self.class, packet),
-            Way::Down => self.hub.send_packet(self.now(), &header, packet),
+    pub fn send(&mut self, dir: Direction, packet: Vec<u8>) {
+        let (now, header) = (self.now(), Header::of(&packet).unwrap());
+        match dir {
+            Up => self.router.send_packet(now, &header, self.class, packet),
+            Down => self.hub.send_packet(now, &header, packet),
         }
     }
 
-    pub fn take_delivered(&mut self, way: Way) -> Vec<Vec<u8>> {
-        std::mem::take(match way {
-            Way::Up => &mut self.hub.delivered,
-            Way::Down => &mut self.router.delivered,
+    pub fn take_delivered(&mut self, dir: Direction) -> Vec<Vec<u8>> {
+        std::mem::take(match dir {
+            Up => &mut self.hub.delivered,
+            Down => &mut self.router.delivered,
         })
     }
 
     /// The address under which the server sees the client.
-    pub fn stand_in(&mut self) -> [u8; 4] {
+    pub fn mapped(&mut self) -> [u8; 4] {
         for _ in 0..100 {
-            self.send(Way::Up, udp((CLIENT, 9), (SERVER, 9), b"hello"));
+            self.send(Up, udp((CLIENT, 9), (SERVER, 9), b"hello"));
             self.pass(ms(200));
             let source = |packet: &Vec<u8>| Header::of(packet).unwrap().flow.source;
-            if let Some(IpAddr::V4(address)) = self.take_delivered(Way::Up).last().map(source) {
+            if let Some(IpAddr::V4(address)) = self.take_delivered(Up).last().map(source) {
                 return address.octets();
             }
         }
         panic!("nothing reaches the hub");
     }
 
-    /// Sends one flow at each rate, in Mbit/s, and calls `meddle` with the time so far.
+    /// Sends one flow at each rate, in Mbit/s, and calls `each_step` with the time so far.
     pub fn offer(
         &mut self,
-        way: Way,
+        dir: Direction,
         rates: &[f64],
         time: Duration,
-        mut meddle: impl FnMut(&mut Self, Duration),
+        mut each_step: impl FnMut(&mut Self, Duration),
     ) -> Vec<Received> {
-        let (from, to) = match way {
-            Way::Up => (CLIENT, SERVER),
-            Way::Down => (SERVER, self.stand_in()),
+        let (from, to) = match dir {
+            Up => (CLIENT, SERVER),
+            Down => (SERVER, self.mapped()),
         };
         let (start, mut flows) = (self.now(), vec![Received::default(); rates.len()]);
         let mut last_arrivals = vec![start; rates.len()];
         let packet_time = |flow: usize| PAYLOAD as f64 * 8e-6 / rates[flow];
         while self.now() < start + time + ms(1500) {
             let elapsed = self.now() - start;
-            meddle(self, elapsed);
+            each_step(self, elapsed);
             for (index, flow) in flows.iter_mut().enumerate() {
                 while f64::from(flow.sent) * packet_time(index) < elapsed.min(time).as_secs_f64() {
                     let mut payload = [0; PAYLOAD];
                     payload[..4].copy_from_slice(&flow.sent.to_be_bytes());
-                    self.send(way, udp((from, index as u16), (to, 5000), &payload));
+                    self.send(dir, udp((from, index as u16), (to, 5000), &payload));
                     flow.sent += 1;
                 }
             }
             self.step(self.now() + ms(1));
-            for packet in self.take_delivered(way) {
+            for packet in self.take_delivered(dir) {
                 let index = usize::from(Header::of(&packet).unwrap().flow.ports.0);
                 let (flow, now) = (&mut flows[index], self.now());
                 let number = u32::from_be_bytes(packet[28..32].try_into().unwrap());

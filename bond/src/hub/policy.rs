@@ -1,33 +1,44 @@
-//! Where a peer may send.
+//! Which routers may connect to a hub, and which destinations they may reach through it.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::stand_ins::is_stand_in;
-use crate::HubPolicy;
+use super::nat::is_in_nat_pool;
+use crate::keys::PublicKey;
+use crate::settings::Families;
 
-/// Where clouds tell a server its secrets, apart from the link-local ones: AWS, Alibaba and Azure.
+/// The metadata services of AWS, Alibaba and Azure. Those of other clouds are link-local.
 const METADATA: [IpAddr; 3] = [
     IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
     IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16)),
 ];
 
+/// What may change while a hub runs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HubPolicy {
+    pub peers: Vec<PublicKey>,
+    /// The families in which the egress interface has a route.
+    pub families: Families,
+    /// Every address of the machine. Peers may reach none of them.
+    pub own_addresses: Vec<IpAddr>,
+}
+
 impl HubPolicy {
-    /// Not the hub itself, not its own wire, and not another peer.
+    /// A peer may not reach the hub itself, its link-local neighbours, or another peer.
     pub(crate) fn allows(&self, destination: IpAddr) -> bool {
         let is_ordinary = match destination {
             IpAddr::V4(v4) => {
-                // The first is "this network", and from 224 on come multicast and the reserved.
+                // 0/8 is "this network", and from 224/4 on addresses are multicast or reserved.
                 (1..224).contains(&v4.octets()[0]) && !v4.is_loopback() && !v4.is_link_local()
             }
-            // A socket would take an IPv4-mapped address for the IPv4 one.
+            // A socket would treat an IPv4-mapped address as IPv4, and so bypass the check above.
             IpAddr::V6(v6) => {
                 v6.to_ipv4().is_none() && !v6.is_multicast() && !v6.is_unicast_link_local()
             }
         };
         is_ordinary
             && !METADATA.contains(&destination)
-            && !is_stand_in(destination)
+            && !is_in_nat_pool(destination)
             && !self.own_addresses.contains(&destination)
     }
 }

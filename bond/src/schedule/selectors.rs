@@ -2,38 +2,38 @@
 
 use std::time::Duration;
 
-use super::Path;
+use super::context::Path;
 
 /// The send buffer of the two rules that queue behind a full window, in slots.
 const SEND_BUFFER: u64 = 64;
 
 /// A flow's last packet.
 #[derive(Clone, Copy, Debug)]
-pub struct Predecessor {
-    pub lane: usize,
-    /// That of its subtunnel.
+pub struct LastPacket {
+    pub path_id: usize,
+    /// The SRTT of the path that it took.
     pub srtt: Duration,
     pub age: Duration,
 }
 
-pub trait Picker {
+pub trait PathSelector {
     fn has_room(&self, path: &Path) -> bool {
         path.free_slots() > 0
     }
 
     /// Whether a flow's next packet may take `path` now.
-    fn allows(&self, _path: &Path, _last: Predecessor) -> bool {
+    fn allows(&self, _path: &Path, _last: LastPacket) -> bool {
         true
     }
 
-    /// The lowest wins, and then the lowest SRTT.
+    /// The path with the lowest cost wins. The lowest SRTT breaks a tie.
     fn cost(&self, path: &Path) -> f64;
 
-    fn note(&mut self, _chosen: &Path) {}
+    fn on_sent(&mut self, _chosen: &Path) {}
 }
 
-fn keeps_order(path: &Path, last: Predecessor) -> bool {
-    path.lane == last.lane || path.srtt + last.age > last.srtt
+fn keeps_order(path: &Path, last: LastPacket) -> bool {
+    path.id == last.path_id || path.srtt + last.age > last.srtt
 }
 
 fn has_buffer(path: &Path) -> bool {
@@ -42,8 +42,8 @@ fn has_buffer(path: &Path) -> bool {
 
 pub struct Htmt;
 
-impl Picker for Htmt {
-    fn allows(&self, path: &Path, last: Predecessor) -> bool {
+impl PathSelector for Htmt {
+    fn allows(&self, path: &Path, last: LastPacket) -> bool {
         keeps_order(path, last)
     }
 
@@ -54,7 +54,7 @@ impl Picker for Htmt {
 
 pub struct LowRtt;
 
-impl Picker for LowRtt {
+impl PathSelector for LowRtt {
     fn cost(&self, path: &Path) -> f64 {
         path.srtt.as_secs_f64()
     }
@@ -63,7 +63,7 @@ impl Picker for LowRtt {
 /// The earliest delivery, counting the round trips that a packet would wait for the window.
 pub struct Otias;
 
-impl Picker for Otias {
+impl PathSelector for Otias {
     fn has_room(&self, path: &Path) -> bool {
         has_buffer(path)
     }
@@ -77,12 +77,12 @@ impl Picker for Otias {
 /// Keeps order as HTMT does, but weighs how full a window is, and queues behind a full one.
 pub struct Afmt;
 
-impl Picker for Afmt {
+impl PathSelector for Afmt {
     fn has_room(&self, path: &Path) -> bool {
         has_buffer(path)
     }
 
-    fn allows(&self, path: &Path, last: Predecessor) -> bool {
+    fn allows(&self, path: &Path, last: LastPacket) -> bool {
         keeps_order(path, last)
     }
 
@@ -94,17 +94,15 @@ impl Picker for Afmt {
 
 #[derive(Default)]
 pub struct RoundRobin {
-    next_lane: usize,
+    next_id: usize,
 }
 
-impl Picker for RoundRobin {
+impl PathSelector for RoundRobin {
     fn cost(&self, path: &Path) -> f64 {
-        (path.lane as u32)
-            .wrapping_sub(self.next_lane as u32)
-            .into()
+        f64::from((path.id as u32).wrapping_sub(self.next_id as u32))
     }
 
-    fn note(&mut self, chosen: &Path) {
-        self.next_lane = chosen.lane + 1;
+    fn on_sent(&mut self, chosen: &Path) {
+        self.next_id = chosen.id + 1;
     }
 }

@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use crate::frame::Frame;
 
 #[derive(Default)]
-pub struct Outbox {
+pub struct SendQueue {
     frames: VecDeque<Frame>,
     /// How many at the front have jumped the queue.
     urgent: usize,
     bytes: usize,
 }
 
-impl Outbox {
+impl SendQueue {
     pub fn bytes(&self) -> usize {
         self.bytes
     }

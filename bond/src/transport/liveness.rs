@@ -1,36 +1,36 @@
-//! Tells a stalled subtunnel by its silence, as a dead link reports no loss, and says when to ping.
+//! Detects a stalled subtunnel by missing ACKs, since a dead link reports no loss, and times pings.
 
 use std::time::{Duration, Instant};
 
-/// Beyond two round trips.
+/// A subtunnel has stalled after two round trips and this margin without an ACK.
 const STALL_MARGIN: Duration = Duration::from_millis(50);
 
 const KEEPALIVE: Duration = Duration::from_secs(1);
-/// Rare, as the link may be metered, yet within the 30 s for which NATs remember.
+/// Rare because the link may be metered, but within a NAT's UDP timeout of 30 s.
 const STANDBY_KEEPALIVE: Duration = Duration::from_secs(15);
 const STALLED_PING: Duration = Duration::from_millis(200);
-/// A full window leaves an SRTT that includes the link's queue, until enough samples have followed.
-const COOLING: Duration = Duration::from_secs(2);
-const COOLING_PING: Duration = Duration::from_millis(50);
+/// After a full window the SRTT includes the link's queue, so ping often to bring it down again.
+const SRTT_RECOVERY: Duration = Duration::from_secs(2);
+const RECOVERY_PING: Duration = Duration::from_millis(50);
 
-pub struct Pulse {
-    /// Since when an acknowledgement is due.
+pub struct Liveness {
+    /// Since when we have been waiting for an ACK.
     waiting_since: Option<Instant>,
     last_sent: Instant,
     is_stalled: bool,
-    pub stands_by: bool,
+    pub is_standby: bool,
     /// When the window was last full.
-    pub filled: Option<Instant>,
+    pub last_full: Option<Instant>,
 }
 
-impl Pulse {
+impl Liveness {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             waiting_since: None,
             last_sent: now,
             is_stalled: false,
-            stands_by: false,
-            filled: None,
+            is_standby: false,
+            last_full: None,
         }
     }
 
@@ -42,16 +42,16 @@ impl Pulse {
         (self.waiting_since).map_or(Duration::ZERO, |since| now - since)
     }
 
-    pub(super) fn expect_answer(&mut self, now: Instant) {
+    pub(super) fn expect_ack(&mut self, now: Instant) {
         self.waiting_since.get_or_insert(now);
     }
 
-    pub(super) fn note_sent(&mut self, now: Instant) {
+    pub(super) fn on_sent(&mut self, now: Instant) {
         self.last_sent = now;
-        self.expect_answer(now);
+        self.expect_ack(now);
     }
 
-    pub(super) fn note_answer(&mut self, now: Instant, expects_more: bool) {
+    pub(super) fn on_ack(&mut self, now: Instant, expects_more: bool) {
         (self.is_stalled, self.waiting_since) = (false, expects_more.then_some(now));
     }
 
@@ -65,11 +65,11 @@ impl Pulse {
     }
 
     pub(super) fn pings_at(&self) -> Instant {
-        let is_cooling = (self.filled).is_some_and(|at| self.last_sent < at + COOLING);
+        let is_recovering = (self.last_full).is_some_and(|at| self.last_sent < at + SRTT_RECOVERY);
         self.last_sent
-            + match (self.is_stalled, is_cooling, self.stands_by) {
+            + match (self.is_stalled, is_recovering, self.is_standby) {
                 (true, ..) => STALLED_PING,
-                (_, true, _) => COOLING_PING,
+                (_, true, _) => RECOVERY_PING,
                 (_, _, true) => STANDBY_KEEPALIVE,
                 _ => KEEPALIVE,
             }

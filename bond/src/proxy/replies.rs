@@ -1,4 +1,4 @@
-//! Packets that the router makes in a server's name.
+//! Packets that the router sends to a client on a server's behalf.
 
 use std::net::IpAddr;
 
@@ -12,8 +12,7 @@ const HOPS: u8 = 64;
 /// The IP header and enough of TCP's.
 const QUOTED_BYTES: usize = 128;
 
-/// Towards the client of `flow`.
-fn back(flow: &FlowKey) -> Option<PacketBuilderStep<IpHeaders>> {
+fn to_client(flow: &FlowKey) -> Option<PacketBuilderStep<IpHeaders>> {
     Some(match (flow.destination, flow.source) {
         (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), HOPS),
         (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), HOPS),
@@ -21,12 +20,12 @@ fn back(flow: &FlowKey) -> Option<PacketBuilderStep<IpHeaders>> {
     })
 }
 
-/// As RFC 9293 has a closed port answer.
+/// The RST with which a closed port answers a segment (RFC 9293).
 pub fn reset(header: &Header, segment: &[u8]) -> Option<Vec<u8>> {
     let flags = header.tcp_flags(segment).filter(|flags| flags & RST == 0)?;
     let (sequence, acknowledged) = header.tcp_numbers(segment)?;
     let (client, server) = header.flow.ports;
-    let (start, mut packet) = (back(&header.flow)?, Vec::new());
+    let (start, mut packet) = (to_client(&header.flow)?, Vec::new());
     let builder = match flags & ACK {
         0 => (start.tcp(server, client, 0, 0)).ack(sequence.wrapping_add(1)),
         _ => start.tcp(server, client, acknowledged, 0),
@@ -36,7 +35,7 @@ pub fn reset(header: &Header, segment: &[u8]) -> Option<Vec<u8>> {
 }
 
 pub fn unreachable(header: &Header, syn: &[u8]) -> Option<Vec<u8>> {
-    let (start, mut packet) = (back(&header.flow)?, Vec::new());
+    let (start, mut packet) = (to_client(&header.flow)?, Vec::new());
     let quoted = &syn[..syn.len().min(QUOTED_BYTES)];
     let written = if header.flow.source.is_ipv4() {
         let kind = Icmpv4Type::DestinationUnreachable(icmpv4::DestUnreachableHeader::Host);
@@ -48,13 +47,11 @@ pub fn unreachable(header: &Header, syn: &[u8]) -> Option<Vec<u8>> {
     written.ok().map(|()| packet)
 }
 
-/// Makes an idle client speak, so that it can be reset with the right number. Conntrack lets a stray
-/// SYN-ACK through, and RFC 5961 has the client answer it.
-pub fn provocation(flow: &FlowKey) -> Option<Vec<u8>> {
-    let (builder, mut packet) = (
-        back(flow)?.tcp(flow.ports.1, flow.ports.0, 0, 0),
-        Vec::new(),
-    );
+/// Elicits a challenge ACK (RFC 5961) from an idle client, which reveals the sequence number to
+/// reset it with. Conntrack lets a stray SYN-ACK through.
+pub fn stray_syn_ack(flow: &FlowKey) -> Option<Vec<u8>> {
+    let builder = to_client(flow)?.tcp(flow.ports.1, flow.ports.0, 0, 0);
+    let mut packet = Vec::new();
     builder.syn().ack(0).write(&mut packet, &[]).ok()?;
     Some(packet)
 }
