@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0
-/* What the benchmark puts on the router's ports, and the sinks at the far ends of their wires. */
+/* What the benchmark puts on the router's ports, and the sinks on the tester's ports. */
 #include <linux/bpf.h>
 #include <linux/if_ether.h>
 #include <linux/in.h>

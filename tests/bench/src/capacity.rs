@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use synrace_lab::{Family, agent};
 
-use super::footprint;
-use super::frames::{Flow, Segment, each, shuffled};
-use super::generator::Play;
-use super::report::Bound::{AtLeast, AtMost};
-use super::report::{self, Report, Target};
-use super::rig::{Contender, Rig};
-use super::sample::Sample;
-use super::wiring::Wire;
+use crate::footprint;
+use crate::frames::{Flow, Segment, each, shuffled};
+use crate::generator::Play;
+use crate::report::{self, Report};
+use crate::rig::{Contender, Rig};
+use crate::sample::Sample;
+use crate::topology::Port;
+use crate::verdict::{FAILURES, MEMORY, Margin, Metric};
 
 const FLOWS: u32 = 1_000_000;
 
@@ -22,10 +22,8 @@ const BATCH: u32 = 25_000;
 /// Long enough to take in a search of the empty table for expired flows.
 const IDLE_PERIOD: Duration = Duration::from_secs(11);
 
-const HELD: Target = Target::none("", 0).must(AtLeast(FLOWS as f64));
-const PER_FLOW: Target = Target::none(" B", 0).must(AtMost(400.0)).aim(AtMost(200.0));
-const RESIDENT: Target = Target::none(" MB", 1).must(AtMost(30.0)).aim(AtMost(10.0));
-const IDLE: Target = Target::none("%", 3).must(AtMost(0.5));
+const PER_FLOW: Metric = Metric::shown(" B", 0).lower(Margin::Share(0.1));
+const IDLE: Metric = Metric::shown("%", 3);
 
 pub fn measure(report: &mut Report) {
     let mut rig = Rig::with_config(Contender::Xdp, &format!("max_flows = {FLOWS}"));
@@ -33,23 +31,26 @@ pub fn measure(report: &mut Report) {
     let idle = percent(footprint::cpu_share(rig.agent(), IDLE_PERIOD));
     report.add("Agent idle, share of a core, no flows", &idle, IDLE);
     let resident = megabytes(footprint::resident_bytes(rig.agent()));
-    report.add("Agent resident, no flows", &resident, RESIDENT);
+    report.add("Agent resident, no flows", &resident, MEMORY);
 
     for flows in batches() {
-        rig.open(&flows, &[Wire::Wan1], Play::Passes(1));
+        rig.open(&flows, &[Port::Wan1], Play::Passes(1));
         rig.flush_conntrack();
     }
     list_flows(&rig);
     let resident = megabytes(footprint::resident_bytes(rig.agent()));
-    report.add("Agent resident, table full", &resident, RESIDENT);
+    report.add("Agent resident, table full", &resident, MEMORY);
     let peak = megabytes(footprint::peak_resident_bytes(rig.agent()));
-    report.add("Agent resident, peak since its start", &peak, RESIDENT);
+    report.add("Agent resident, peak since its start", &peak, MEMORY);
 
     rig.restart_agent();
     let idle = percent(footprint::cpu_share_over_sweep_cycle(rig.agent()));
     report.add("Agent idle, share of a core, table full", &idle, IDLE);
-    let held = Sample::single(count_held(&mut rig) as f64);
-    report.add("Flows held, half IPv4 and half IPv6", &held, HELD);
+    let held = count_held(&mut rig) as f64;
+    let name = "Flows held, half IPv4 and half IPv6";
+    report.add(name, &Sample::single(held), Metric::shown("", 0));
+    let lost = Sample::single(f64::from(FLOWS) - held);
+    report.add("Flows lost from the table", &lost, FAILURES);
     add_map_memory(report, &rig);
 }
 
@@ -61,12 +62,12 @@ fn batches() -> impl Iterator<Item = Vec<Flow>> {
 
 /// No counter sees an LRU map evict, so each flow proves itself by translating a segment.
 fn count_held(rig: &mut Rig) -> u64 {
-    let before = rig.ports.arrivals();
+    let before = rig.sinks.arrivals();
     for flows in batches() {
-        rig.play(&each(&flows, Segment::Data(Wire::Wan1)));
+        rig.play(&each(&flows, Segment::Data(Port::Wan1)));
         rig.flush_conntrack();
     }
-    (rig.ports.arrivals() - before).translated
+    (rig.sinks.arrivals() - before).translated
 }
 
 fn list_flows(rig: &Rig) {

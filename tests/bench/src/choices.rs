@@ -2,15 +2,14 @@
 
 use synrace_lab::{Family, Link, Site, wait_until};
 
-use super::footprint;
-use super::frames::{CLIENT_PORTS, Flow, Segment, each, shuffled};
-use super::report::Bound::AtMost;
-use super::report::{Report, Target};
-use super::rig::{Contender, Rig};
-use super::sample::Sample;
-use super::wiring::Wire;
+use crate::footprint;
+use crate::frames::{CLIENT_PORTS, Flow, Segment, each, shuffled};
+use crate::report::Report;
+use crate::rig::{Contender, Rig};
+use crate::sample::Sample;
+use crate::topology::Port;
+use crate::verdict::{COST_RATIO, Metric, SPEEDUP};
 
-const TIMES: Target = Target::none("x", 2);
 const FLOWS: u32 = 20_000;
 /// With `adaptive` both answers go to the agent, and all must fit its ring buffer.
 const AT_ONCE: usize = 1000;
@@ -54,7 +53,7 @@ fn measure_connections(report: &mut Report, rounds: usize) {
         let flows = shuffled(Family::V4, first..first + FLOWS, number.into());
         let mut costs = [0.0; 4];
         for flows in flows.chunks(AT_ONCE) {
-            let frame_ns = generator.play(&each(flows, Segment::Syn)).carrying_ns();
+            let frame_ns = generator.play(&each(flows, Segment::Syn)).forwarding_ns();
             (costs.iter_mut().zip(&mut rigs))
                 .for_each(|(cost, rig)| *cost += open(rig, flows, frame_ns));
         }
@@ -64,23 +63,23 @@ fn measure_connections(report: &mut Report, rounds: usize) {
     // Fills the tables that recycle their entries, and the allocators' caches.
     round(0);
     let rounds: Vec<_> = (1..=rounds as u32).map(round).collect();
-    for (name, rig, target) in [
-        ("1,000 rules / none", 1, TIMES.must(AtMost(1.2))),
-        ("no affinity / soft", 2, TIMES),
-        ("adaptive / race", 3, TIMES),
+    for (name, rig) in [
+        ("1,000 rules / none", 1),
+        ("no affinity / soft", 2),
+        ("adaptive / race", 3),
     ] {
         let ratio = Sample::of(&rounds, |costs| costs[rig] / costs[0]);
-        report.add(format!("Cost of a connection, {name}"), &ratio, target);
+        report.add(format!("Cost of a connection, {name}"), &ratio, COST_RATIO);
     }
 }
 
 /// The net nanoseconds of the handshakes, in which the clients wait for their SYN-ACKs.
 fn open(rig: &mut Rig, flows: &[Flow], frame_ns: f64) -> f64 {
-    let (before, agent_before) = (rig.ports.arrivals(), footprint::cpu_time(rig.agent()));
+    let (before, agent_before) = (rig.sinks.arrivals(), footprint::cpu_time(rig.agent()));
     let steps = [
         Segment::Syn,
-        Segment::SynAck(Wire::Wan1),
-        Segment::SynAck(Wire::Wan2),
+        Segment::SynAck(Port::Wan1),
+        Segment::SynAck(Port::Wan2),
     ];
     let script: Vec<_> = (flows.chunks(50))
         .flat_map(|burst| steps.into_iter().flat_map(|step| each(burst, step)))
@@ -88,13 +87,13 @@ fn open(rig: &mut Rig, flows: &[Flow], frame_ns: f64) -> f64 {
     let race = rig.play(&script);
     let count = flows.len() as u64;
     wait_until("the SYN-ACKs and the losers' RSTs", || {
-        let arrived = rig.ports.arrivals() - before;
+        let arrived = rig.sinks.arrivals() - before;
         arrived.translated == 3 * count && arrived.resets >= count
     });
-    let effort = race + rig.play(&each(flows, Segment::Ack));
-    assert_eq!((rig.ports.arrivals() - before).translated, 4 * count);
+    let timing = race + rig.play(&each(flows, Segment::Ack));
+    assert_eq!((rig.sinks.arrivals() - before).translated, 4 * count);
     let agent = footprint::cpu_time(rig.agent()) - agent_before;
-    effort.frames as f64 * (effort.carrying_ns() - frame_ns) + agent.as_nanos() as f64
+    timing.frames as f64 * (timing.forwarding_ns() - frame_ns) + agent.as_nanos() as f64
 }
 
 fn measure_transfers(report: &mut Report, rounds: usize) {
@@ -119,12 +118,12 @@ fn measure_transfers(report: &mut Report, rounds: usize) {
     report.add(
         "Rate of one unshaped download, adaptive / race",
         &rate,
-        TIMES,
+        SPEEDUP,
     );
     let agent = Sample::of(&rounds, |[_, adaptive]| adaptive.1 * 1e3);
     report.add(
         "The agent's CPU time for each GB, adaptive",
         &agent,
-        Target::none(" ms", 0),
+        Metric::shown(" ms", 0),
     );
 }

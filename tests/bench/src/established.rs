@@ -2,36 +2,31 @@
 
 use synrace_lab::Family;
 
-use super::frames::shuffled;
-use super::report::Bound::AtLeast;
-use super::report::{self, Report, Target};
-use super::rig::Contender::{self, Discard, Masquerade, Redirect, Tc, Xdp};
-use super::sample::Sample;
-use super::turn::{CONTENDERS, Field, Round, speed_against};
-use super::wiring::Wire;
-
-const TIMES: Target = Target::none("x", 2);
-const XDP_TO_MASQUERADE: Target = TIMES.must(AtLeast(3.0));
-const XDP_TO_REDIRECT: Target = TIMES.aim(AtLeast(0.9));
-const TC_TO_MASQUERADE: Target = TIMES.must(AtLeast(1.8)).aim(AtLeast(2.5));
+use crate::forwarding::{CONTENDERS, Comparison, Round, speed_against};
+use crate::frames::shuffled;
+use crate::report::{self, Report};
+use crate::rig::Contender::{self, Discard, Masquerade, Redirect, Tc, Xdp};
+use crate::sample::Sample;
+use crate::topology::Port;
+use crate::verdict::SPEEDUP;
 
 pub fn measure(report: &mut Report, family: Family, count: u32, rounds: usize) {
-    let mut field = Field::new(&shuffled(family, 0..count, 1));
+    let mut comparison = Comparison::new(&shuffled(family, 0..count, 1));
     // Not the order of opening, in which the entries may lie in memory.
     let flows = shuffled(family, 0..count, 2);
-    for (direction, entry) in [("out", Wire::Lan), ("in", Wire::Wan1)] {
-        field.load(&flows, entry, 1);
-        let rounds: Vec<_> = (0..rounds).map(|_| field.round()).collect();
+    for (direction, entry) in [("out", Port::Lan), ("in", Port::Wan1)] {
+        comparison.load(&flows, entry, 1);
+        let rounds: Vec<_> = (0..rounds).map(|_| comparison.round()).collect();
         let version = if family == Family::V4 { 4 } else { 6 };
         let case = format!("IPv{version}, {count} flows, {direction}");
         print_costs(&case, &rounds);
-        for (name, contender, rival, target) in [
-            ("XDP / masquerade", Xdp, Masquerade, XDP_TO_MASQUERADE),
-            ("XDP / bare redirect", Xdp, Redirect, XDP_TO_REDIRECT),
-            ("TC / masquerade", Tc, Masquerade, TC_TO_MASQUERADE),
+        for (name, contender, rival) in [
+            ("XDP / masquerade", Xdp, Masquerade),
+            ("XDP / bare redirect", Xdp, Redirect),
+            ("TC / masquerade", Tc, Masquerade),
         ] {
             let speed = speed_against(&rounds, contender, rival);
-            report.add(format!("{case}: rate, {name}"), &speed, target);
+            report.add(format!("{case}: rate, {name}"), &speed, SPEEDUP);
         }
     }
 }
@@ -56,7 +51,7 @@ fn print_costs(case: &str, rounds: &[Round]) {
 }
 
 fn costs(rounds: &[Round], contender: Contender) -> Vec<String> {
-    let whole = Sample::of(rounds, |round| round.of(contender).effort.whole_ns());
+    let whole = Sample::of(rounds, |round| round.of(contender).timing.whole_ns());
     let mut cells = vec![contender.name().to_owned(), whole.show(0, "")];
     if contender != Discard {
         let net = Sample::of(rounds, |round| round.net_ns(contender));
@@ -65,7 +60,7 @@ fn costs(rounds: &[Round], contender: Contender) -> Vec<String> {
     if contender.is_synrace() {
         let slow = Sample::of(rounds, |round| {
             let turn = round.of(contender);
-            100.0 * turn.renewals as f64 / turn.effort.frames as f64
+            100.0 * turn.renewals as f64 / turn.timing.frames as f64
         });
         let leased = Sample::of(rounds, |round| round.net_ns_of(round.of(contender).leased));
         cells.extend([format!("{:.2}%", slow.median()), leased.show(1, "")]);

@@ -5,13 +5,11 @@ use std::time::{Duration, Instant};
 
 use synrace_lab::{Agent, Family, Lab, Link, Site, addresses, ms, wait_until};
 
-use super::report::{Bound, Report, Target};
-use super::sample::Sample;
+use crate::report::Report;
+use crate::sample::Sample;
+use crate::verdict::{DELAY, Margin, Metric, WORST_DELAY};
 
-const GAP: Target = Target::none(" ms", 0).aim(Bound::AtMost(300.0));
-const LONGEST_GAP: Target = Target::none(" ms", 0).must(Bound::AtMost(1000.0));
-const RETURN: Target = Target::none(" s", 1).must(Bound::AtMost(3.0));
-const RETURN_AFTER_FLAPPING: Target = Target::none(" s", 1).must(Bound::AtMost(10.0));
+const RETURN: Metric = Metric::shown(" s", 1).lower(Margin::Share(0.25));
 
 /// The third outage in a row counts as flapping.
 const OUTAGES: usize = 3;
@@ -41,37 +39,32 @@ pub fn measure(report: &mut Report) {
             [start(0), start(1)].map(|trial| trial.join().expect("the outages end"))
         });
         let all: Vec<_> = series.iter().flatten().collect();
-        let calm: Vec<_> = series.iter().flat_map(|s| &s[..OUTAGES - 1]).collect();
+        let single: Vec<_> = series.iter().flat_map(|s| &s[..OUTAGES - 1]).collect();
         let flapping: Vec<_> = series.iter().map(|s| &s[OUTAGES - 1]).collect();
-        let mut add = |name, outages: &[&Outage], figure: fn(&&Outage) -> f64, target| {
+        let mut add = |name, outages: &[&Outage], figure: fn(&&Outage) -> f64, metric| {
             let sample = Sample::of(outages, figure);
-            report.add(format!("{name}, {rtt} ms RTT"), &sample, target);
+            report.add(format!("{name}, {rtt} ms RTT"), &sample, metric);
         };
         let back = |outage: &&Outage| outage.back_in_use.as_secs_f64();
         add(
             "Gap in a UDP call",
             &all,
             |o| o.call_gap.as_secs_f64() * 1e3,
-            GAP,
+            DELAY,
         );
         add(
             "Gap in a ping",
             &all,
             |o| o.ping_gap.as_secs_f64() * 1e3,
-            GAP,
+            DELAY,
         );
-        add("Returned link in use", &calm, back, RETURN);
-        add(
-            "Flapping link in use",
-            &flapping,
-            back,
-            RETURN_AFTER_FLAPPING,
-        );
+        add("Returned link in use", &single, back, RETURN);
+        add("Flapping link in use", &flapping, back, RETURN);
         let gaps = all
             .iter()
             .map(|outage| outage.call_gap.max(outage.ping_gap));
         let longest = Sample::single(gaps.max().unwrap_or_default().as_secs_f64() * 1e3);
-        report.add(format!("Longest gap, {rtt} ms RTT"), &longest, LONGEST_GAP);
+        report.add(format!("Longest gap, {rtt} ms RTT"), &longest, WORST_DELAY);
     }
 }
 

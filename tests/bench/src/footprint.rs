@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use synrace_lab::{Agent, ms, wait_until};
 
-use super::rig::Rig;
+use crate::rig::Rig;
 
 /// An agent that uses more of a core than this is at work.
 const RESTING_SHARE: f64 = 0.02;

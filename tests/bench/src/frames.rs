@@ -7,7 +7,7 @@ use etherparse::{PacketBuilder, TcpOptionElement};
 use synrace_lab::Family;
 use synrace_lab::addresses::Subnet;
 
-use super::wiring::Wire;
+use crate::topology::Port;
 
 /// This many consecutive flows have different client ports, and one server.
 pub const CLIENT_PORTS: u32 = 60_000;
@@ -24,9 +24,9 @@ const SYN_OPTIONS: &[TcpOptionElement] = &[
     TcpOptionElement::WindowScale(7),
 ];
 
-/// A frame for the router's port on `wire`.
+/// A frame, and the router's port that receives it.
 pub struct Frame {
-    pub wire: Wire,
+    pub port: Port,
     pub bytes: Vec<u8>,
 }
 
@@ -34,10 +34,10 @@ pub struct Frame {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Segment {
     Syn,
-    SynAck(Wire),
+    SynAck(Port),
     Ack,
     /// Always the flow's first bytes, so that it is in the window however often it is sent.
-    Data(Wire),
+    Data(Port),
     Reset,
 }
 
@@ -66,14 +66,14 @@ impl Flow {
     }
 
     fn frame(self, segment: Segment) -> Frame {
-        let wire = match segment {
-            Segment::SynAck(wire) | Segment::Data(wire) => wire,
-            Segment::Syn | Segment::Ack | Segment::Reset => Wire::Lan,
+        let port = match segment {
+            Segment::SynAck(port) | Segment::Data(port) => port,
+            Segment::Syn | Segment::Ack | Segment::Reset => Port::Lan,
         };
         let server_number = u8::try_from(1 + self.number / CLIENT_PORTS).expect("enough servers");
         let client_isn = self.number.wrapping_mul(0x9e37_79b9) >> 1;
         let client = (
-            wire.client_address(self.family),
+            port.client_address(self.family),
             self.client_port(),
             client_isn,
         );
@@ -82,12 +82,12 @@ impl Flow {
             SERVER_PORT,
             client_isn ^ 0x5555_5555,
         );
-        let ((from, from_port, isn), (to, to_port, peer_isn)) = match wire {
-            Wire::Lan => (client, server),
+        let ((from, from_port, isn), (to, to_port, peer_isn)) = match port {
+            Port::Lan => (client, server),
             _ => (server, client),
         };
 
-        let ethernet = PacketBuilder::ethernet2(wire.world_mac(), wire.router_mac());
+        let ethernet = PacketBuilder::ethernet2(port.tester_mac(), port.router_mac());
         let ip = match (from, to) {
             (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
             (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), 64),
@@ -109,6 +109,6 @@ impl Flow {
         };
         let mut bytes = Vec::with_capacity(tcp.size(payload.len()));
         tcp.write(&mut bytes, payload).expect("build a frame");
-        Frame { wire, bytes }
+        Frame { port, bytes }
     }
 }

@@ -10,9 +10,9 @@ use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 use synrace_lab::Host;
 
-use super::frames::Frame;
-use super::object::Object;
-use super::wiring::{Wire, ifindex};
+use crate::frames::Frame;
+use crate::object::Object;
+use crate::topology::{Port, ifindex};
 
 /// Frames for each NAPI poll: under the budget of 64, so that a burst ends within one softirq.
 const BURST: usize = 50;
@@ -62,7 +62,7 @@ impl Play {
 
 /// What one core spent on one play.
 #[derive(Clone, Copy, Default, derive_more::Add, derive_more::Sum)]
-pub struct Effort {
+pub struct Timing {
     pub frames: u64,
     pub elapsed: Duration,
     /// The thread's CPU time, which includes the softirqs that carry its frames to the sinks.
@@ -71,9 +71,9 @@ pub struct Effort {
     pub generating: Duration,
 }
 
-impl Effort {
-    pub fn scaled(self, factor: f64) -> Effort {
-        Effort {
+impl Timing {
+    pub fn scaled(self, factor: f64) -> Timing {
+        Timing {
             frames: (self.frames as f64 * factor) as u64,
             elapsed: self.elapsed.mul_f64(factor),
             busy: self.busy.mul_f64(factor),
@@ -87,37 +87,37 @@ impl Effort {
     }
 
     /// Nanoseconds for each frame, from the router's receive queue to its end.
-    pub fn carrying_ns(self) -> f64 {
+    pub fn forwarding_ns(self) -> f64 {
         self.whole_ns() - self.generating.as_nanos() as f64 / self.frames as f64
     }
 }
 
 pub struct Generator {
     object: Object,
-    world: Host,
+    tester: Host,
     core: usize,
     feeder_ifindex: u32,
-    wire_ifindexes: [u32; Wire::ALL.len()],
+    port_ifindexes: [u32; Port::ALL.len()],
     script_length: usize,
 }
 
 impl Generator {
-    pub fn new(world: &Host, core: usize) -> Generator {
+    pub fn new(tester: &Host, core: usize) -> Generator {
         let (feeder, filler) = (format!("feeder{core}"), format!("filler{core}"));
-        world.add_veth(&feeder, world, &filler);
-        world.ip(&format!("link set {feeder} up\nlink set {filler} up"));
+        tester.add_veth(&feeder, tester, &filler);
+        tester.ip(&format!("link set {feeder} up\nlink set {filler} up"));
         let mut object = Object::load(include_bytes!(concat!(env!("OUT_DIR"), "/generator.bpf.o")));
-        object.attach_xdp("fill", world, &filler);
+        object.attach_xdp("fill", tester, &filler);
         synrace_lab::wait_until("the feeder's carrier", || {
-            let listing = world.run(&format!("ip link show {feeder}"));
+            let listing = tester.run(&format!("ip link show {feeder}"));
             listing.contains("state UP")
         });
         Generator {
             object,
-            world: world.clone(),
+            tester: tester.clone(),
             core,
-            feeder_ifindex: ifindex(world, &feeder),
-            wire_ifindexes: Wire::ALL.map(|wire| ifindex(world, wire.name())),
+            feeder_ifindex: ifindex(tester, &feeder),
+            port_ifindexes: Port::ALL.map(|port| ifindex(tester, port.name())),
             script_length: 0,
         }
     }
@@ -128,7 +128,7 @@ impl Generator {
             let mut bytes = [0; BLANK_LENGTH];
             bytes[..frame.bytes.len()].copy_from_slice(&frame.bytes);
             ScriptedFrame {
-                ifindex: self.wire_ifindexes[frame.wire as usize],
+                ifindex: self.port_ifindexes[frame.port as usize],
                 length: frame.bytes.len() as u32,
                 bytes,
             }
@@ -145,7 +145,7 @@ impl Generator {
     }
 
     /// Plays the script from its start.
-    pub fn play(&mut self, play: Play) -> Effort {
+    pub fn play(&mut self, play: Play) -> Timing {
         let player = Player {
             feeder_ifindex: self.feeder_ifindex,
             script_length: self.script_length as u32,
@@ -153,19 +153,19 @@ impl Generator {
             ..Player::default()
         };
         self.object.set("players", 0, &player);
-        let effort = self.world.clone().enter(|| self.emit(play));
+        let timing = self.tester.clone().enter(|| self.emit(play));
         let player: Player = self.object.get("players", 0);
         assert!(
             player.broken_bursts == 0,
             "this kernel does not carry each burst in one go, so the timing would be wrong"
         );
-        Effort {
+        Timing {
             generating: Duration::from_nanos(player.generating_ns),
-            ..effort
+            ..timing
         }
     }
 
-    fn emit(&mut self, play: Play) -> Effort {
+    fn emit(&mut self, play: Play) -> Timing {
         let mut own_core = CpuSet::new();
         own_core.set(self.core).expect("a valid core");
         sched_setaffinity(Pid::from_raw(0), &own_core).expect("move to the core");
@@ -192,7 +192,7 @@ impl Generator {
             program.test_run(input).expect("run the generator");
             sent += repeat;
         }
-        Effort {
+        Timing {
             frames: (sent * play.burst()) as u64,
             busy: thread_cpu_time() - busy_before,
             elapsed: started.elapsed(),

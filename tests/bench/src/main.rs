@@ -1,4 +1,4 @@
-//! Measures the release binary beside nftables masquerade and a bare XDP redirect.
+//! Measures the release binary, or `SYNRACE_BIN`, and compares its figures with the recorded ones.
 //! `docs/performance.md` gives the method.
 
 mod bond;
@@ -7,28 +7,32 @@ mod choices;
 mod established;
 mod failover;
 mod footprint;
+mod forwarding;
 mod frames;
 mod generator;
 mod object;
-mod ports;
 mod races;
+mod records;
 mod report;
 mod rig;
 mod sample;
 mod scaling;
+mod sinks;
 mod soak;
-mod turn;
-mod wiring;
+mod topology;
+mod verdict;
 
-use std::process::ExitCode;
+use std::path::Path;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use synrace_lab::Family;
 use synrace_testbed::Carrier;
 
 use bond::{proxy, speed, streams, tunnel, video};
 use report::Report;
+use verdict::Verdict;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
@@ -44,26 +48,27 @@ struct Arguments {
     /// What the tunnel's rows measure: a scheduler, or a rival in its place
     #[arg(long, default_value_t = Carrier::Htmt, value_name = "CONTENDER")]
     tunnel: Carrier,
+    /// Store these rows' figures as the ones that later runs are compared with
+    #[arg(long)]
+    record: bool,
 }
 
-fn main() -> ExitCode {
-    let Arguments {
-        rows,
-        rounds,
-        seconds,
-        tunnel,
-    } = Arguments::parse();
-    if run(
-        &rows,
-        rounds.into(),
-        Duration::from_secs(seconds.into()),
-        tunnel,
-    ) {
-        ExitCode::SUCCESS
+fn main() -> Result<()> {
+    let (arguments, path) = (Arguments::parse(), Path::new(records::PATH));
+    let mut report = Report::begin(records::load(path)?);
+    measure(&mut report, &arguments);
+    report.print_summary();
+    ensure!(!report.has(Verdict::Failed), "a correctness check failed");
+    if arguments.record {
+        records::update(path, report.measured)?;
+        println!("\nRecorded in {}.", path.display());
     } else {
-        eprintln!("bench: a target was missed");
-        ExitCode::FAILURE
+        ensure!(
+            !report.has(Verdict::Worse),
+            "a figure is clearly worse than the recorded one; if that is intended, add --record"
+        );
     }
+    Ok(())
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
@@ -127,45 +132,55 @@ impl Row {
             _ => row == self,
         }
     }
+
+    /// Its table in the records. Another contender in the tunnel has tables of its own.
+    fn record_name(self, tunnel: Carrier) -> String {
+        let value = self.to_possible_value().expect("no row is hidden");
+        match Row::Tunnel.includes(self) && tunnel != Carrier::Htmt {
+            true => format!("{}-{tunnel}", value.get_name()),
+            false => value.get_name().to_owned(),
+        }
+    }
 }
 
-/// Measures `rows`, or all but the soak if there are none, and prints the results.
-/// Returns whether every target that must be reached was.
-fn run(rows: &[Row], rounds: usize, soak_time: Duration, carrier: Carrier) -> bool {
-    let mut report = Report::begin();
+/// Measures the named rows, or all but the soak if there are none.
+fn measure(report: &mut Report, arguments: &Arguments) {
+    let (rows, carrier) = (&arguments.rows, arguments.tunnel);
+    let rounds = usize::from(arguments.rounds);
+    let soak_time = Duration::from_secs(arguments.seconds.into());
     // IPv6 and the bond get fewer rounds, to keep a whole run within a few minutes.
     let fewer = rounds.div_ceil(2);
     let wanted = |&&row: &&Row| {
         rows.is_empty() && row != Row::Soak || rows.iter().any(|named| named.includes(row))
     };
     for row in Row::value_variants().iter().filter(wanted) {
+        report.row = row.record_name(carrier);
         match row {
-            Row::Few => established::measure(&mut report, Family::V4, 1_000, rounds),
-            Row::Many => established::measure(&mut report, Family::V4, 100_000, rounds),
-            Row::Few6 => established::measure(&mut report, Family::V6, 1_000, fewer),
-            Row::Many6 => established::measure(&mut report, Family::V6, 100_000, fewer),
-            Row::Scaling => scaling::measure(&mut report, fewer),
-            Row::Race => races::measure(&mut report, rounds),
-            Row::Choice => choices::measure(&mut report, rounds),
-            Row::Capacity => capacity::measure(&mut report),
-            Row::Failover => failover::measure(&mut report),
-            Row::Soak => soak::measure(&mut report, soak_time),
+            Row::Few => established::measure(report, Family::V4, 1_000, rounds),
+            Row::Many => established::measure(report, Family::V4, 100_000, rounds),
+            Row::Few6 => established::measure(report, Family::V6, 1_000, fewer),
+            Row::Many6 => established::measure(report, Family::V6, 100_000, fewer),
+            Row::Scaling => scaling::measure(report, fewer),
+            Row::Race => races::measure(report, rounds),
+            Row::Choice => choices::measure(report, rounds),
+            Row::Capacity => capacity::measure(report),
+            Row::Failover => failover::measure(report),
+            Row::Soak => soak::measure(report, soak_time),
             Row::Bond | Row::Tunnel | Row::Proxy => {}
-            Row::TunnelSum => tunnel::five_flows(&mut report, carrier, fewer),
-            Row::TunnelNear => tunnel::one_flow(&mut report, carrier, tunnel::NEAR_IS_WIDE, fewer),
-            Row::TunnelFar => tunnel::one_flow(&mut report, carrier, tunnel::FAR_IS_WIDE, fewer),
-            Row::TunnelLossy => tunnel::one_flow(&mut report, carrier, tunnel::LOSSY, fewer),
-            Row::TunnelOutage => tunnel::outage(&mut report, carrier, fewer),
-            Row::TunnelSpeed => speed::measure(&mut report, carrier, fewer),
-            Row::ProxySum => proxy::download(&mut report, fewer),
-            Row::ProxyOutage => proxy::outage(&mut report, fewer),
-            Row::ProxyLoad => proxy::passengers(&mut report, fewer),
+            Row::TunnelSum => tunnel::five_flows(report, carrier, fewer),
+            Row::TunnelNear => tunnel::one_flow(report, carrier, tunnel::NEAR_IS_WIDE, fewer),
+            Row::TunnelFar => tunnel::one_flow(report, carrier, tunnel::FAR_IS_WIDE, fewer),
+            Row::TunnelLossy => tunnel::one_flow(report, carrier, tunnel::LOSSY, fewer),
+            Row::TunnelOutage => tunnel::outage(report, carrier, fewer),
+            Row::TunnelSpeed => speed::measure(report, carrier, fewer),
+            Row::ProxySum => proxy::download(report, fewer),
+            Row::ProxyOutage => proxy::outage(report, fewer),
+            Row::ProxyLoad => proxy::under_load(report, fewer),
             Row::ProxyVideo => {
-                video::outage(&mut report, fewer);
-                video::beside_downloads(&mut report, fewer);
+                video::outage(report, fewer);
+                video::beside_downloads(report, fewer);
             }
-            Row::ProxyStreams => streams::measure(&mut report),
+            Row::ProxyStreams => streams::measure(report),
         }
     }
-    report.finish()
 }

@@ -4,7 +4,7 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use libbpf_rs::{Link, Map, MapCore, MapFlags, ObjectBuilder, ProgramMut};
 use synrace_lab::Host;
 
-use super::wiring::ifindex;
+use crate::topology::ifindex;
 
 pub struct Object {
     loaded: libbpf_rs::Object,

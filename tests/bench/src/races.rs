@@ -1,26 +1,25 @@
-//! What a whole two-link race costs, and how many a second leave no loser un-reset.
+//! The cost of a two-link race, and the rate of races at which every loser is still reset.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use synrace_lab::{Family, ms};
 
-use super::footprint;
-use super::frames::{CLIENT_PORTS, Flow, Segment, each, shuffled};
-use super::generator::{Effort, Play};
-use super::report::Bound::AtMost;
-use super::report::{self, Report, Target};
-use super::rig::{Contender, RACES_AT_ONCE, Rig};
-use super::sample::Sample;
-use super::wiring::Wire;
+use crate::footprint;
+use crate::frames::{CLIENT_PORTS, Flow, Segment, each, shuffled};
+use crate::generator::{Play, Timing};
+use crate::report::{self, Report};
+use crate::rig::{Contender, RACES_AT_ONCE, Rig};
+use crate::sample::Sample;
+use crate::topology::Port;
+use crate::verdict::{COST_RATIO, FAILURES, Metric};
 
-const COST: Target = Target::none("x", 2).must(AtMost(2.0)).aim(AtMost(1.0));
 const TRICKLED_FLOWS: usize = 500;
 /// After this long a server repeats its SYN-ACK, so a later RST is too late.
 const RESET_DEADLINE: Duration = Duration::from_secs(1);
-/// The agent tidies up 2 s after a flow ends, which must not be charged to the next round's races.
-const AFTERMATH: Duration = ms(2_500);
-const WINNERS: &[Wire] = &[Wire::Wan1, Wire::Wan2];
+/// The agent cleans up 2 s after a flow ends, which must not be charged to the next round's races.
+const CLEANUP_TIME: Duration = ms(2_500);
+const WINNERS: &[Port] = &[Port::Wan1, Port::Wan2];
 
 /// Nanoseconds for each connection.
 struct Cost {
@@ -79,27 +78,26 @@ pub fn measure(report: &mut Report, rounds: usize) {
     report.add(
         "Cost, two-link race / masqueraded handshake, under load",
         &Sample::of(&rounds, |round| ratio(&round.loaded)),
-        COST,
+        COST_RATIO,
     );
     report.add(
-        "The same, one at a time on an idle router",
+        "Cost, two-link race / masqueraded handshake, idle router",
         &Sample::of(&rounds, |round| ratio(&round.idle)),
-        Target::none("x", 2),
+        COST_RATIO,
     );
     report.add(
         "Races per second, generator included",
         &Sample::of(&rounds, |round| round.flood.races_per_second),
-        Target::none("", 0),
+        Metric::shown("", 0),
     );
     report.add(
         "Losers that the agent reset, the rest being the datapath's",
         &Sample::of(&rounds, |round| 100.0 * round.flood.reset_by_agent),
-        Target::none("%", 0),
+        Metric::shown("%", 0),
     );
     let mut add_failures = |name: &str, count: fn(&Flood) -> u64| {
         let total: u64 = rounds.iter().map(|round| count(&round.flood)).sum();
-        let none = Target::none("", 0).must(AtMost(0.0));
-        report.add(name, &Sample::single(total as f64), none);
+        report.add(name, &Sample::single(total as f64), FAILURES);
     };
     add_failures("Losers left un-reset at that rate", |flood| flood.not_reset);
     add_failures("Connections broken at that rate", |flood| flood.broken);
@@ -107,11 +105,11 @@ pub fn measure(report: &mut Report, rounds: usize) {
 
 /// The costs of masquerade and of synrace, which take turns at opening `flows`.
 fn costs(rigs: &mut [Rig; 3], flows: &[Flow], play: Play) -> Costs {
-    let mut efforts = [Effort::default(); 3];
+    let mut timings = [Timing::default(); 3];
     let agent_before = footprint::cpu_time(rigs[2].agent());
     for flows in flows.chunks(RACES_AT_ONCE) {
-        for (rig, effort) in rigs.iter_mut().zip(&mut efforts) {
-            *effort = *effort + rig.open(flows, WINNERS, play);
+        for (rig, timing) in rigs.iter_mut().zip(&mut timings) {
+            *timing = *timing + rig.open(flows, WINNERS, play);
         }
     }
     let [_, masquerade, synrace] = rigs;
@@ -120,13 +118,13 @@ fn costs(rigs: &mut [Rig; 3], flows: &[Flow], play: Play) -> Costs {
     masquerade.flush_conntrack();
     synrace.flush_conntrack();
 
-    let [generator, masquerade, synrace] = efforts;
-    let cost = |effort: Effort, agent: Duration| {
-        let frames = effort.frames as f64 / flows.len() as f64;
+    let [generator, masquerade, synrace] = timings;
+    let cost = |timing: Timing, agent: Duration| {
+        let frames = timing.frames as f64 / flows.len() as f64;
         let agent = agent.as_nanos() as f64 / flows.len() as f64;
         Cost {
-            whole: frames * effort.whole_ns() + agent,
-            net: frames * (effort.carrying_ns() - generator.carrying_ns()) + agent,
+            whole: frames * timing.whole_ns() + agent,
+            net: frames * (timing.forwarding_ns() - generator.forwarding_ns()) + agent,
             agent,
         }
     };
@@ -141,12 +139,12 @@ fn flood(rig: &mut Rig, flows: &[Flow]) -> Flood {
     let play = Play::Passes(1);
     let script = rig.handshakes(flows, WINNERS, play.burst());
     rig.generators[0].load(&script);
-    rig.ports.forget_resets();
-    let (before, by_datapath_before) = (rig.ports.arrivals(), resets_by_datapath(rig));
+    rig.sinks.forget_resets();
+    let (before, by_datapath_before) = (rig.sinks.arrivals(), resets_by_datapath(rig));
     let started = Instant::now();
     rig.generators[0].play(play);
     let deadline = Instant::now() + RESET_DEADLINE;
-    while rig.ports.not_reset(flows) > 0 && Instant::now() < deadline {
+    while rig.sinks.not_reset(flows) > 0 && Instant::now() < deadline {
         sleep(ms(1));
     }
     let elapsed = started.elapsed();
@@ -154,8 +152,8 @@ fn flood(rig: &mut Rig, flows: &[Flow]) -> Flood {
     Flood {
         races_per_second: count / elapsed.as_secs_f64(),
         reset_by_agent: 1.0 - (resets_by_datapath(rig) - by_datapath_before) as f64 / count,
-        not_reset: rig.ports.not_reset(flows) as u64,
-        broken: (rig.ports.arrivals() - before).client_resets,
+        not_reset: rig.sinks.not_reset(flows) as u64,
+        broken: (rig.sinks.arrivals() - before).client_resets,
     }
 }
 
@@ -180,7 +178,7 @@ fn resets_by_datapath(rig: &Rig) -> u64 {
 
 fn close(rig: &mut Rig, flows: &[Flow]) {
     rig.play(&each(flows, Segment::Reset));
-    sleep(AFTERMATH);
+    sleep(CLEANUP_TIME);
     footprint::await_rest(rig.agent());
     rig.flush_conntrack();
 }

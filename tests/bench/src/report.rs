@@ -1,4 +1,4 @@
-//! Prints each part's details as it ends, and at the end every figure against its target.
+//! Prints each row's details as it ends, and at the end every figure beside its record.
 
 use std::fmt::Display;
 use std::fs;
@@ -6,73 +6,25 @@ use std::fs;
 use comfy_table::Table;
 use comfy_table::presets::ASCII_MARKDOWN;
 
-use super::generator::Effort;
-use super::sample::Sample;
+use crate::generator::Timing;
+use crate::records::Records;
+use crate::sample::Sample;
+use crate::verdict::{Metric, Verdict};
 
-/// Below this share of its core, a generator had company that may have skewed the figures.
+/// With less than this share of its core, the generator competed with other processes.
 const QUIET_SHARE: f64 = 0.9;
-
-#[derive(Clone, Copy)]
-pub enum Bound {
-    None,
-    AtLeast(f64),
-    AtMost(f64),
-}
-
-impl Bound {
-    fn admits(self, value: f64) -> bool {
-        match self {
-            Bound::None => true,
-            Bound::AtLeast(least) => value >= least,
-            Bound::AtMost(most) => value <= most,
-        }
-    }
-
-    fn verdict(self, value: f64, unit: &str) -> String {
-        let outcome = if self.admits(value) { "met" } else { "missed" };
-        match self {
-            Bound::None => String::new(),
-            Bound::AtLeast(least) => format!(">= {least}{unit}: {outcome}"),
-            Bound::AtMost(most) => format!("<= {most}{unit}: {outcome}"),
-        }
-    }
-}
-
-/// How a figure is shown and judged.
-#[derive(Clone, Copy)]
-pub struct Target {
-    pub unit: &'static str,
-    pub decimals: usize,
-    pub must: Bound,
-    pub aim: Bound,
-}
-
-impl Target {
-    pub const fn none(unit: &'static str, decimals: usize) -> Target {
-        Target {
-            unit,
-            decimals,
-            must: Bound::None,
-            aim: Bound::None,
-        }
-    }
-
-    pub const fn must(self, must: Bound) -> Target {
-        Target { must, ..self }
-    }
-
-    pub const fn aim(self, aim: Bound) -> Target {
-        Target { aim, ..self }
-    }
-}
 
 pub struct Report {
     summary: Table,
-    all_reached: bool,
+    recorded: Records,
+    /// The row that is being measured.
+    pub row: String,
+    pub measured: Records,
+    verdicts: Vec<Verdict>,
 }
 
 impl Report {
-    pub fn begin() -> Report {
+    pub fn begin(recorded: Records) -> Report {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
         let processors = read("/proc/cpuinfo");
         let model = processors
@@ -85,26 +37,37 @@ impl Report {
         );
         println!("Figures are medians, with the range of the rounds in brackets.");
         Report {
-            summary: table(&["Figure", "Measured", "Must reach", "Aim"]),
-            all_reached: true,
+            summary: table(&["Figure", "Measured", "Recorded", "Verdict"]),
+            recorded,
+            row: String::new(),
+            measured: Records::new(),
+            verdicts: Vec::new(),
         }
     }
 
-    pub fn add(&mut self, name: impl Display, sample: &Sample, target: Target) {
-        let median = sample.median();
-        self.all_reached &= target.must.admits(median);
+    pub fn add(&mut self, name: impl Display, sample: &Sample, metric: Metric) {
+        let (name, Metric { unit, decimals, .. }) = (name.to_string(), metric);
+        let row = self.recorded.get(&self.row);
+        let recorded = row.and_then(|figures| figures.get(&name).copied());
+        let verdict = metric.judge(sample, recorded);
+        self.verdicts.push(verdict);
         self.summary.add_row([
-            name.to_string(),
-            sample.show(target.decimals, target.unit),
-            target.must.verdict(median, target.unit),
-            target.aim.verdict(median, target.unit),
+            name.clone(),
+            sample.show(decimals, unit),
+            recorded.map_or(String::new(), |value| format!("{value:.decimals$}{unit}")),
+            verdict.to_string(),
         ]);
+        let scale = 10f64.powi(decimals as i32);
+        let figures = self.measured.entry(self.row.clone()).or_default();
+        figures.insert(name, (sample.median() * scale).round() / scale);
     }
 
-    /// Returns whether every target that must be reached was.
-    pub fn finish(self) -> bool {
+    pub fn print_summary(&self) {
         print("Summary", &self.summary);
-        self.all_reached
+    }
+
+    pub fn has(&self, verdict: Verdict) -> bool {
+        self.verdicts.contains(&verdict)
     }
 }
 
@@ -118,8 +81,8 @@ pub fn print(title: impl Display, table: &Table) {
     println!("\n{title}\n\n{table}");
 }
 
-pub fn warn_if_disturbed(effort: Effort) {
-    let share = effort.busy.div_duration_f64(effort.elapsed);
+pub fn warn_if_disturbed(timing: Timing) {
+    let share = timing.busy.div_duration_f64(timing.elapsed);
     if share < QUIET_SHARE {
         let percent = 100.0 * share;
         println!("\nThe machine was busy: the benchmark had only {percent:.0}% of its cores.");

@@ -5,12 +5,12 @@ use std::thread;
 use bytemuck::Zeroable;
 use synrace_lab::{Agent, Host, wait_until};
 
-use super::frames::{Flow, Frame, Segment, each};
-use super::generator::{Effort, Generator, Play};
-use super::ports::{Arrivals, Ports};
-use super::wiring::{self, Wire};
+use crate::frames::{Flow, Frame, Segment, each};
+use crate::generator::{Generator, Play, Timing};
+use crate::sinks::{Arrivals, Sinks};
+use crate::topology::{self, Port};
 
-/// So many races at once fit the agent's ring buffer, which leaves every RST to the agent.
+/// This many races at once fit the agent's ring buffer, so the agent sends every RST.
 pub const RACES_AT_ONCE: usize = 2_000;
 
 /// The outbound segments after which the datapath asks for a flow to be offloaded.
@@ -51,7 +51,7 @@ impl Contender {
         matches!(self, Contender::Xdp | Contender::Tc)
     }
 
-    pub fn translates(self) -> bool {
+    fn translates(self) -> bool {
         !matches!(self, Contender::Discard | Contender::Redirect)
     }
 }
@@ -61,7 +61,7 @@ pub struct Rig {
     agent: Option<Agent>,
     pub contender: Contender,
     pub router: Host,
-    pub ports: Ports,
+    pub sinks: Sinks,
     /// One for each core.
     pub generators: Vec<Generator>,
 }
@@ -73,30 +73,30 @@ impl Rig {
 
     /// `config` is the text of synrace's file.
     pub fn with_config(contender: Contender, config: &str) -> Rig {
-        let (router, world) = (Host::new("router"), Host::new("world"));
-        wiring::connect(&router, &world);
-        let mut ports = Ports::new(&world);
+        let (router, tester) = (Host::new("router"), Host::new("world"));
+        topology::connect(&router, &tester);
+        let mut sinks = Sinks::new(&tester);
         if contender.translates() {
             router.nft(RULES);
             // A real NIC would have verified the checksums.
             router.set_sysctl("net.netfilter.nf_conntrack_checksum", 0);
         }
         match contender {
-            Contender::Discard => ports.attach("discard", &router),
-            Contender::Redirect => ports.attach("redirect", &router),
-            Contender::Tc | Contender::Masquerade => ports.attach("pass", &router),
+            Contender::Discard => sinks.attach("discard", &router),
+            Contender::Redirect => sinks.attach("redirect", &router),
+            Contender::Tc | Contender::Masquerade => sinks.attach("pass", &router),
             Contender::Xdp => {}
         }
         router
             .enter(|| std::fs::write(CONFIG_PATH, config))
             .expect("write the config file");
         let agent = start_agent(&router, contender);
-        let on_core = |core| Generator::new(&world, core);
+        let on_core = |core| Generator::new(&tester, core);
         Rig {
             contender,
             router,
-            ports,
-            generators: wiring::cores().into_iter().map(on_core).collect(),
+            sinks,
+            generators: topology::cores().into_iter().map(on_core).collect(),
             agent,
         }
     }
@@ -112,65 +112,65 @@ impl Rig {
     }
 
     /// Returns how many of the frames that `work` forwards are left to the kernel's path.
-    pub fn count_slow(&mut self, work: impl FnOnce(&mut Rig) -> Effort) -> u64 {
+    pub fn count_slow(&mut self, work: impl FnOnce(&mut Rig) -> Timing) -> u64 {
         let before = self.agent().status().fast_path_packets;
-        let effort = work(self);
+        let timing = work(self);
         let after = self.agent().status().fast_path_packets;
         let (by_xdp, by_tc) = (after.xdp - before.xdp, after.tc - before.tc);
         // XDP leaves a frame to TC if its checksum happens to look unfinished: one in 65,536.
-        let astray = match self.contender {
+        let on_other_path = match self.contender {
             Contender::Xdp => by_tc,
             _ => by_xdp,
         };
         assert!(
-            astray <= effort.frames / 100,
+            on_other_path <= timing.frames / 100,
             "the wrong fast path was used"
         );
-        effort.frames - by_xdp - by_tc
+        timing.frames - by_xdp - by_tc
     }
 
     /// Plays `script` once, on the first core.
-    pub fn play(&mut self, script: &[Frame]) -> Effort {
+    pub fn play(&mut self, script: &[Frame]) -> Timing {
         self.generators[0].load(script);
         self.generators[0].play(Play::Passes(1))
     }
 
     /// Plays what the first `cores` generators hold, together. Every frame must arrive.
-    pub fn forward(&mut self, cores: usize, play: Play) -> Effort {
-        let before = self.ports.arrivals();
-        let effort: Effort = thread::scope(|scope| {
+    pub fn forward(&mut self, cores: usize, play: Play) -> Timing {
+        let before = self.sinks.arrivals();
+        let timing: Timing = thread::scope(|scope| {
             let players: Vec<_> = self.generators[..cores]
                 .iter_mut()
                 .map(|generator| scope.spawn(move || generator.play(play)))
                 .collect();
             let finished = players.into_iter().map(|player| player.join());
-            finished.map(|effort| effort.expect("a play")).sum()
+            finished.map(|timing| timing.expect("a play")).sum()
         });
         let mut expected = Arrivals::zeroed();
         if self.contender.translates() {
-            expected.translated = effort.frames;
+            expected.translated = timing.frames;
         } else {
-            expected.untranslated = effort.frames;
+            expected.untranslated = timing.frames;
         }
-        let arrived = self.ports.arrivals() - before;
+        let arrived = self.sinks.arrivals() - before;
         assert_eq!(arrived, expected, "{}", self.contender.name());
-        effort
+        timing
     }
 
     /// The handshakes of `flows`, a burst of each step at a time. `winners` take turns by burst.
     /// Masquerade has no race, and uses the first link.
-    pub fn handshakes(&self, flows: &[Flow], winners: &[Wire], burst: usize) -> Vec<Frame> {
+    pub fn handshakes(&self, flows: &[Flow], winners: &[Port], burst: usize) -> Vec<Frame> {
         use Segment::{Ack, Syn, SynAck};
         let mut script = Vec::new();
         for (flows, &winner) in flows.chunks(burst).zip(winners.iter().cycle()) {
             let loser = match winner {
-                Wire::Wan1 => Wire::Wan2,
-                _ => Wire::Wan1,
+                Port::Wan1 => Port::Wan2,
+                _ => Port::Wan1,
             };
             let steps: &[Segment] = if self.contender.is_synrace() {
                 &[Syn, SynAck(winner), SynAck(loser), Ack]
             } else {
-                &[Syn, SynAck(Wire::Wan1), Ack]
+                &[Syn, SynAck(Port::Wan1), Ack]
             };
             script.extend(steps.iter().flat_map(|&step| each(flows, step)));
         }
@@ -178,13 +178,13 @@ impl Rig {
     }
 
     /// Plays the handshakes of `flows` and waits for the losers' RSTs.
-    pub fn open(&mut self, flows: &[Flow], winners: &[Wire], play: Play) -> Effort {
-        let before = self.ports.arrivals();
+    pub fn open(&mut self, flows: &[Flow], winners: &[Port], play: Play) -> Timing {
+        let before = self.sinks.arrivals();
         let script = self.handshakes(flows, winners, play.burst());
         self.generators[0].load(&script);
-        let effort = self.generators[0].play(play);
+        let timing = self.generators[0].play(play);
         self.await_handshakes(flows, before);
-        effort
+        timing
     }
 
     /// Waits until all that the handshakes of `flows` cause has arrived, and nothing else.
@@ -198,7 +198,7 @@ impl Rig {
                 (expected.translated, expected.resets) = (4 * count, count)
             }
         }
-        let arrived = || self.ports.arrivals() - before;
+        let arrived = || self.sinks.arrivals() - before;
         wait_until("the losers' RSTs", || arrived().resets >= expected.resets);
         assert_eq!(arrived(), expected, "{}", self.contender.name());
     }
@@ -209,9 +209,9 @@ impl Rig {
             return;
         }
         for flows in flows.chunks(RACES_AT_ONCE) {
-            self.open(flows, &[Wire::Wan1], Play::Passes(1));
-            self.play(&each(flows, Segment::Data(Wire::Wan1)));
-            self.generators[0].load(&each(flows, Segment::Data(Wire::Lan)));
+            self.open(flows, &[Port::Wan1], Play::Passes(1));
+            self.play(&each(flows, Segment::Data(Port::Wan1)));
+            self.generators[0].load(&each(flows, Segment::Data(Port::Lan)));
             self.forward(1, Play::Passes(SEGMENTS_BEFORE_OFFLOAD));
             if self.contender.is_synrace() {
                 wait_until("the flows to be offloaded", || self.is_fast());

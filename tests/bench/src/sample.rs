@@ -17,6 +17,10 @@ impl Sample {
         }
     }
 
+    pub fn values(&self) -> impl Iterator<Item = f64> {
+        self.sorted.iter().copied()
+    }
+
     pub fn median(&self) -> f64 {
         let count = self.sorted.len();
         self.sorted[(count - 1) / 2].midpoint(self.sorted[count / 2])

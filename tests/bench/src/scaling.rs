@@ -2,25 +2,26 @@
 
 use synrace_lab::Family;
 
-use super::frames::shuffled;
-use super::report::{self, Report, Target};
-use super::rig::Contender;
-use super::sample::Sample;
-use super::turn::{CONTENDERS, Field, Round};
-use super::wiring::{self, Wire};
+use crate::forwarding::{CONTENDERS, Comparison, Round};
+use crate::frames::shuffled;
+use crate::report::{self, Report};
+use crate::rig::Contender;
+use crate::sample::Sample;
+use crate::topology::{self, Port};
+use crate::verdict::Metric;
 
 const FLOWS: u32 = 1_000;
 
 pub fn measure(report: &mut Report, rounds: usize) {
-    if wiring::cores().len() < 2 {
+    if topology::cores().len() < 2 {
         println!("\nScaling is not measured: it needs an even and an odd core.");
         return;
     }
     let flows = shuffled(Family::V4, 0..FLOWS, 1);
-    let mut field = Field::new(&flows);
+    let mut comparison = Comparison::new(&flows);
     let mut round_on = |cores| {
-        field.load(&flows, Wire::Lan, cores);
-        field.round()
+        comparison.load(&flows, Port::Lan, cores);
+        comparison.round()
     };
     let rounds: Vec<_> = (0..rounds).map(|_| [1, 2].map(&mut round_on)).collect();
 
@@ -47,17 +48,17 @@ pub fn measure(report: &mut Report, rounds: usize) {
             });
             cells.push(gain.show(2, "x"));
             let name = format!("Net rate, two cores / one: {}", contender.name());
-            report.add(name, &gain, Target::none("x", 2));
+            report.add(name, &gain, Metric::shown("x", 2));
         }
         table.add_row(cells);
     }
     report::print("Scaling: IPv4, 1000 flows, out", &table);
-    let on_two = |[_, two]: &[Round; 2]| CONTENDERS.map(|each| two.of(each).effort);
+    let on_two = |[_, two]: &[Round; 2]| CONTENDERS.map(|each| two.of(each).timing);
     report::warn_if_disturbed(rounds.iter().flat_map(on_two).sum());
 }
 
 /// By the wall clock, and with the generator, which runs on the same cores.
 fn mpps_per_core(round: &Round, contender: Contender) -> f64 {
-    let effort = round.of(contender).effort;
-    effort.frames as f64 / effort.elapsed.as_secs_f64() / 1e6
+    let timing = round.of(contender).timing;
+    timing.frames as f64 / timing.elapsed.as_secs_f64() / 1e6
 }

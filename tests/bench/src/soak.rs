@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use synrace_lab::addresses::Subnet;
 use synrace_lab::{Agent, Family, Lab, Link, Repeating, Site, addresses, ms};
 
-use super::footprint::resident_bytes;
-use super::report::{Bound, Report, Target};
-use super::sample::Sample;
+use crate::footprint::resident_bytes;
+use crate::report::Report;
+use crate::sample::Sample;
+use crate::verdict::{FAILURES, Margin, Metric};
 
 const LONG_EXCHANGE: usize = 500_000;
 const SHORT_EXCHANGE: usize = 20_000;
@@ -61,8 +62,8 @@ pub fn measure(report: &mut Report, length: Duration) {
     let (long, short): (u64, u64) = (exchanges(&mut long), exchanges(&mut short));
     let bytes = 2 * (long * LONG_EXCHANGE as u64 + short * SHORT_EXCHANGE as u64);
     let (first, last) = (&footprints[0], &footprints[footprints.len() - 1]);
-    let (count, megabytes) = (Target::none("", 0), Target::none(" MB", 1));
-    for (name, value, target) in [
+    let (count, megabytes) = (Metric::shown("", 0), Metric::shown(" MB", 1));
+    for (name, value, metric) in [
         ("outages, each with a reload", rounds as f64, count),
         ("kills", f64::from(kills), count),
         ("connections, none broken", short as f64, count),
@@ -71,15 +72,15 @@ pub fn measure(report: &mut Report, length: Duration) {
         (
             "its growth",
             last.megabytes - first.megabytes,
-            megabytes.must(Bound::AtMost(2.0)),
+            megabytes.lower(Margin::Absolute(2.0)),
         ),
         (
             "growth in BPF objects held",
             last.bpf_objects - first.bpf_objects,
-            count.must(Bound::AtMost(0.0)),
+            FAILURES,
         ),
     ] {
-        report.add(format!("Soak: {name}"), &Sample::single(value), target);
+        report.add(format!("Soak: {name}"), &Sample::single(value), metric);
     }
 }
 

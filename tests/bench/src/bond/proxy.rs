@@ -1,22 +1,21 @@
-//! What one download gets from the proxy, and what a train's passengers get.
+//! The proxy's throughput for one download, and for many short flows on overloaded links.
 
 use synrace_lab::ms;
 use synrace_testbed::mixed_load::{self, Outcome};
 use synrace_testbed::{Bulk, Carrier, Testbed};
 
-use super::{USUAL, bulk_rounds, link_shares, rate_sum, side_by_side, video};
-use crate::report::Bound::AtLeast;
-use crate::report::{self, Report, Target};
+use super::bulk::{USUAL, bulk_rounds, link_shares, rate_sum, side_by_side};
+use super::video;
+use crate::report::{self, Report};
 use crate::sample::Sample;
+use crate::verdict::{LINK_SHARE, Margin, Metric, WORST_DELAY};
 
-const PERCENT: Target = Target::none("%", 1);
-const OF_SUM: Target = PERCENT.must(AtLeast(85.0)).aim(AtLeast(90.0));
-const OF_MPTCP: Target = PERCENT.must(AtLeast(95.0));
-const OF_SURVIVOR: Target = PERCENT.must(AtLeast(80.0));
-const FLOWS_TO_MPTCP: Target = Target::none("x", 2).must(AtLeast(1.5)).aim(AtLeast(10.0));
+/// These two depend on each round's random traces, which differ more than the machine's noise.
+const FLOWS_TO_MPTCP: Metric = Metric::shown("x", 2).higher(Margin::Share(0.5));
+const VIDEO_DELAY_RATIO: Metric = Metric::shown("x", 2).lower(Margin::Share(0.5));
 
 const FULL_LOAD: usize = 5;
-const ON_THE_TRAIN: [Carrier; 4] = [
+const CARRIERS: [Carrier; 4] = [
     Carrier::Boost,
     Carrier::BoostUnmarked,
     Carrier::MptcpWan1,
@@ -28,11 +27,15 @@ pub fn download(report: &mut Report, rounds: usize) {
         .map(|carrier| (carrier, Bulk::downloads(1, 4, 8)));
     let rounds = bulk_rounds("One download by the proxy", &USUAL, entries, rounds);
     let of_sum = Sample::of(&rounds, |logs| 100.0 * logs[0].goodput() / rate_sum(&USUAL));
-    report.add("Proxy, one download: of the links' sum", &of_sum, OF_SUM);
+    report.add(
+        "Proxy, one download: of the links' sum",
+        &of_sum,
+        LINK_SHARE,
+    );
     let of_mptcp = Sample::of(&rounds, |logs| {
         100.0 * logs[0].goodput() / logs[1].goodput()
     });
-    report.add("Proxy, one download: of MPTCP", &of_mptcp, OF_MPTCP);
+    report.add("Proxy, one download: of MPTCP", &of_mptcp, LINK_SHARE);
 }
 
 pub fn outage(report: &mut Report, rounds: usize) {
@@ -50,13 +53,13 @@ pub fn outage(report: &mut Report, rounds: usize) {
     let share = Sample::of(&rounds, |logs| {
         100.0 * logs[0].goodput_after(ms(1000)) / rate_sum(&USUAL[1..])
     });
-    report.add("Proxy, wan1 dies: of wan2's rate", &share, OF_SURVIVOR);
+    report.add("Proxy, wan1 dies: of wan2's rate", &share, LINK_SHARE);
     let stall = Sample::of(&rounds, |logs| logs[0].longest_gap().as_secs_f64() * 1e3);
-    report.add("Proxy, wan1 dies: stall", &stall, Target::none(" ms", 0));
+    report.add("Proxy, wan1 dies: stall", &stall, WORST_DELAY);
 }
 
 /// The links are slow, so three rounds at a time fit side by side.
-pub fn passengers(report: &mut Report, rounds: usize) {
+pub fn under_load(report: &mut Report, rounds: usize) {
     let mut table = report::table(&[
         "Contender",
         "Seed",
@@ -73,7 +76,7 @@ pub fn passengers(report: &mut Report, rounds: usize) {
         let runs = Vec::from_iter(
             seeds
                 .iter()
-                .flat_map(|&seed| ON_THE_TRAIN.map(|carrier| (carrier, seed))),
+                .flat_map(|&seed| CARRIERS.map(|carrier| (carrier, seed))),
         );
         let beds = Vec::from_iter(
             runs.iter()
@@ -82,7 +85,7 @@ pub fn passengers(report: &mut Report, rounds: usize) {
         let measured = side_by_side(&beds, |index, bed| {
             mixed_load::run(bed, &[], runs[index].1, FULL_LOAD)
         });
-        for ((bed, (carrier, seed)), (outcome, strain)) in beds.iter().zip(runs).zip(measured) {
+        for ((bed, (carrier, seed)), (outcome, load)) in beds.iter().zip(runs).zip(measured) {
             table.add_row([
                 carrier.to_string(),
                 seed.to_string(),
@@ -92,13 +95,13 @@ pub fn passengers(report: &mut Report, rounds: usize) {
                 format!("{:.0}", outcome.video.delay_ms(0.95)),
                 outcome.video.lost().to_string(),
                 link_shares(bed),
-                strain.to_string(),
+                load.to_string(),
             ]);
             outcomes.push(outcome);
         }
     }
-    report::print("Passengers at 5x load", &table);
-    let (rounds, _) = outcomes.as_chunks::<{ ON_THE_TRAIN.len() }>();
+    report::print("Short flows and a video at 5x load", &table);
+    let (rounds, _) = outcomes.as_chunks::<{ CARRIERS.len() }>();
     let lead = Sample::of(rounds, |[proxy, _, mptcp @ ..]| {
         proxy.mean_throughput()
             / mptcp
@@ -117,6 +120,6 @@ pub fn passengers(report: &mut Report, rounds: usize) {
     report.add(
         "Proxy, 5x load: video's delay, against unprioritised",
         &delay,
-        video::TAIL_RATIO,
+        VIDEO_DELAY_RATIO,
     );
 }

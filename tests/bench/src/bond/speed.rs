@@ -6,14 +6,11 @@ use synrace_lab::emulator::Direction;
 use synrace_lab::{Agent, ms};
 use synrace_testbed::{Bulk, Carrier, Testbed};
 
-use super::direction_name;
+use super::bulk::direction_name;
 use crate::footprint::{cpu_time, peak_resident_bytes};
-use crate::report::Bound::{AtLeast, AtMost};
-use crate::report::{self, Report, Target};
+use crate::report::{self, Report};
 use crate::sample::Sample;
-
-const OF_WIREGUARD: Target = Target::none("x", 2).must(AtLeast(0.6)).aim(AtLeast(1.0));
-const RESIDENT: Target = Target::none(" MB", 1).must(AtMost(50.0));
+use crate::verdict::{MEMORY_UNDER_LOAD, SPEEDUP};
 
 const ONE_FLOW: Bulk = Bulk {
     warm_up: ms(500),
@@ -61,11 +58,11 @@ pub fn measure(report: &mut Report, tunnel: Carrier, rounds: usize) {
         report.add(
             format!("Tunnel, unshaped, {flows}: against wireguard-go"),
             &ratio,
-            OF_WIREGUARD,
+            SPEEDUP,
         );
     }
     report::print("The tunnel on unshaped links", &table);
-    add_memory(report, "Tunnel, unshaped", &bed, RESIDENT);
+    add_memory(report, "Tunnel, unshaped", &bed);
 }
 
 fn round(bed: &Testbed, rival: &Testbed, bulk: Bulk) -> Round {
@@ -86,9 +83,13 @@ fn ends(bed: &Testbed) -> [&Agent; 2] {
     [bed.agent.as_ref(), bed.hub.as_deref()].map(|end| end.expect("a bond has two ends"))
 }
 
-pub fn add_memory(report: &mut Report, case: &str, bed: &Testbed, target: Target) {
+pub fn add_memory(report: &mut Report, case: &str, bed: &Testbed) {
     for (name, end) in ["router", "hub"].into_iter().zip(ends(bed)) {
         let peak = Sample::single(peak_resident_bytes(end) as f64 / 1e6);
-        report.add(format!("{case}: most resident, {name}"), &peak, target);
+        report.add(
+            format!("{case}: most resident, {name}"),
+            &peak,
+            MEMORY_UNDER_LOAD,
+        );
     }
 }

@@ -11,11 +11,9 @@ use synrace_lab::PATIENCE;
 use synrace_testbed::{Carrier, Testbed};
 
 use super::speed::add_memory;
-use crate::report::Bound::AtMost;
-use crate::report::{Report, Target};
+use crate::report::Report;
 
 const STREAMS: usize = 10_000;
-const RESIDENT: Target = Target::none(" MB", 1).must(AtMost(200.0));
 /// Enough for a stream to need its buffers.
 const MESSAGE_BYTES: usize = 16 << 10;
 /// Each stream is used when it is opened, and again once all are open.
@@ -33,7 +31,7 @@ pub fn measure(report: &mut Report) {
         let served = server.join().expect("the server does not panic");
         served.expect("every stream reaches the server");
     });
-    add_memory(report, "Proxy, 10,000 streams", &bed, RESIDENT);
+    add_memory(report, "Proxy, 10,000 streams", &bed);
 }
 
 fn ask(server: SocketAddr) -> io::Result<()> {

@@ -3,16 +3,10 @@
 use synrace_lab::emulator::Direction;
 use synrace_testbed::{Bulk, BulkLog, Carrier, Line};
 
-use super::{USUAL, bulk_rounds, direction_name, rate_sum};
-use crate::report::Bound::{AtLeast, AtMost};
-use crate::report::{Report, Target};
+use super::bulk::{USUAL, bulk_rounds, direction_name, rate_sum};
+use crate::report::Report;
 use crate::sample::Sample;
-
-const PERCENT: Target = Target::none("%", 1);
-const OF_SUM: Target = PERCENT.must(AtLeast(80.0)).aim(AtLeast(88.0));
-const OF_BEST_LINK: Target = PERCENT.must(AtLeast(90.0));
-const STALL: Target = Target::none(" ms", 0).must(AtMost(1000.0));
-const BROKEN: Target = Target::none("", 0).must(AtMost(0.0));
+use crate::verdict::{FAILURES, LINK_SHARE, WORST_DELAY};
 
 const DIRECTIONS: [Direction; 2] = [Direction::Down, Direction::Up];
 
@@ -47,7 +41,7 @@ pub fn five_flows(report: &mut Report, tunnel: Carrier, rounds: usize) {
         report.add(
             format!("Tunnel, five flows {direction}: of the links' sum"),
             &share,
-            OF_SUM,
+            LINK_SHARE,
         );
     }
 }
@@ -64,7 +58,7 @@ pub fn one_flow(
     let share = Sample::of(&rounds, |logs| {
         100.0 * logs[0].goodput() / logs[1].goodput()
     });
-    report.add(format!("{title}: of the best link"), &share, OF_BEST_LINK);
+    report.add(format!("{title}: of the best link"), &share, LINK_SHARE);
 }
 
 pub fn outage(report: &mut Report, tunnel: Carrier, rounds: usize) {
@@ -88,13 +82,13 @@ pub fn outage(report: &mut Report, tunnel: Carrier, rounds: usize) {
         report.add(
             format!("{title}: longest stall"),
             &Sample::single(longest.as_secs_f64() * 1e3),
-            STALL,
+            WORST_DELAY,
         );
         broken += logs.iter().map(BulkLog::broken_flows).sum::<usize>();
     }
     report.add(
         "Tunnel, a link dies: broken flows",
         &Sample::single(broken as f64),
-        BROKEN,
+        FAILURES,
     );
 }

@@ -5,18 +5,15 @@ use std::thread::sleep;
 use synrace_lab::ms;
 use synrace_testbed::{Bulk, Carrier, Testbed, VideoLog, stream_video};
 
-use super::{USUAL, side_by_side};
-use crate::report::Bound::AtMost;
-use crate::report::{Report, Target};
+use super::bulk::{USUAL, side_by_side};
+use crate::report::Report;
 use crate::sample::Sample;
+use crate::verdict::{DELAY, FAILURES, Margin, Metric};
 
-pub const TAIL_RATIO: Target = Target::none("x", 2).must(AtMost(0.5));
-const LOST: Target = Target::none("", 0).must(AtMost(0.0));
-const DELAY: Target = Target::none(" ms", 0);
-
+const TAIL_RATIO: Metric = Metric::shown("x", 2).lower(Margin::Share(0.25));
 const DOWNLOADS: Bulk = Bulk::downloads(5, 0, 8);
 
-/// Of their 95th percentiles.
+/// The ratio of the two videos' 95th-percentile delays.
 pub fn tail_ratio(marked: &VideoLog, unmarked: &VideoLog) -> f64 {
     marked.delay_ms(0.95) / unmarked.delay_ms(0.95)
 }
@@ -38,8 +35,13 @@ pub fn outage(report: &mut Report, rounds: usize) {
     let (lost, sent) = (outcomes.iter()).fold((0, 0), |(lost, sent), (video, _)| {
         (lost + video.lost(), sent + video.sent)
     });
-    let name = format!("Proxy, a link dies: video datagrams lost of {sent}");
-    report.add(name, &Sample::single(lost as f64), LOST);
+    for (what, count, metric) in [
+        ("sent", sent, Metric::shown("", 0)),
+        ("lost", lost, FAILURES),
+    ] {
+        let name = format!("Proxy, a link dies: video datagrams {what}");
+        report.add(name, &Sample::single(count as f64), metric);
+    }
 }
 
 pub fn beside_downloads(report: &mut Report, rounds: usize) {
@@ -49,8 +51,8 @@ pub fn beside_downloads(report: &mut Report, rounds: usize) {
         let outcomes = side_by_side(&beds, |_, bed| {
             stream_video(bed, DOWNLOADS.length, ms(2000), || DOWNLOADS.run(bed)).0
         });
-        for (_, strain) in outcomes.iter().filter(|(_, strain)| !strain.is_faithful()) {
-            println!("\nVideo beside five downloads: {strain}");
+        for (_, load) in outcomes.iter().filter(|(_, load)| !load.is_faithful()) {
+            println!("\nVideo beside five downloads: {load}");
         }
         Vec::from_iter(outcomes.into_iter().map(|(video, _)| video))
     };

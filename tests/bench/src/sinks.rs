@@ -6,9 +6,9 @@ use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use libbpf_rs::{MapCore, MapFlags};
 use synrace_lab::{Family, Host};
 
-use super::frames::Flow;
-use super::object::Object;
-use super::wiring::{Wire, ifindex};
+use crate::frames::Flow;
+use crate::object::Object;
+use crate::topology::{Port, ifindex};
 
 /// TCP segments that reached a sink.
 #[repr(C)]
@@ -42,37 +42,37 @@ struct Expectation {
 
 type PortSet = [u8; 1 << 16];
 
-pub struct Ports(Object);
+pub struct Sinks(Object);
 
-impl Ports {
-    /// Puts a sink on the world's end of every wire.
-    pub fn new(world: &Host) -> Ports {
+impl Sinks {
+    /// Puts a sink on each of the tester's ports.
+    pub fn new(tester: &Host) -> Sinks {
         let mut object = Object::load(include_bytes!(concat!(env!("OUT_DIR"), "/ports.bpf.o")));
-        for wire in Wire::ALL {
+        for port in Port::ALL {
             let mut expectation = Expectation::zeroed();
-            expectation.is_wan = (wire != Wire::Lan).into();
+            expectation.is_wan = (port != Port::Lan).into();
             for family in Family::BOTH {
-                match wire.client_address(family) {
+                match port.client_address(family) {
                     IpAddr::V4(address) => expectation.ipv4 = address.octets(),
                     IpAddr::V6(address) => expectation.ipv6 = address.octets(),
                 }
             }
-            object.set("expectations", ifindex(world, wire.name()), &expectation);
-            object.attach_xdp("sink", world, wire.name());
+            object.set("expectations", ifindex(tester, port.name()), &expectation);
+            object.attach_xdp("sink", tester, port.name());
         }
-        Ports(object)
+        Sinks(object)
     }
 
     /// Puts `discard`, `redirect` or `pass` on each of the router's ports.
     pub fn attach(&mut self, program: &str, router: &Host) {
-        let index = |wire: Wire| ifindex(router, wire.name());
-        for wire in Wire::ALL {
-            let exit = match wire {
-                Wire::Lan => Wire::Wan1,
-                _ => Wire::Lan,
+        let index = |port: Port| ifindex(router, port.name());
+        for port in Port::ALL {
+            let exit = match port {
+                Port::Lan => Port::Wan1,
+                _ => Port::Lan,
             };
-            self.0.set("exits", index(wire), &index(exit));
-            self.0.attach_xdp(program, router, wire.name());
+            self.0.set("exits", index(port), &index(exit));
+            self.0.attach_xdp(program, router, port.name());
         }
     }
 

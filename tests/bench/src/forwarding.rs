@@ -1,15 +1,15 @@
-//! The contenders' turns at forwarding established flows.
+//! Times each contender in turn at forwarding the same established flows.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use synrace_lab::ms;
 
-use super::frames::{Flow, Segment, each};
-use super::generator::{Effort, Play};
-use super::rig::{Contender, Rig};
-use super::sample::Sample;
-use super::wiring::Wire;
+use crate::frames::{Flow, Segment, each};
+use crate::generator::{Play, Timing};
+use crate::rig::{Contender, Rig};
+use crate::sample::Sample;
+use crate::topology::Port;
 
 const TURN: Duration = ms(300);
 
@@ -26,22 +26,22 @@ pub const CONTENDERS: [Contender; 5] = [
 
 #[derive(Default)]
 pub struct Turn {
-    pub effort: Effort,
-    /// What `effort` would be if no lease ever had to be renewed.
-    pub leased: Effort,
-    /// The frames of `effort` that renew a lease.
+    pub timing: Timing,
+    /// What `timing` would be if no lease ever had to be renewed.
+    pub leased: Timing,
+    /// The frames of `timing` that renew a lease.
     pub renewals: u64,
 }
 
 /// One pass over flows whose leases had all lapsed, and how long a lease is.
 #[derive(Clone, Copy)]
 struct Renewal {
-    effort: Effort,
+    timing: Timing,
     lease: Duration,
 }
 
 /// Every contender, with the same flows established.
-pub struct Field {
+pub struct Comparison {
     rigs: [Rig; CONTENDERS.len()],
     renewals: [Option<Renewal>; CONTENDERS.len()],
     /// When each side last sent anything: the LAN, and the links.
@@ -50,11 +50,11 @@ pub struct Field {
     cores: usize,
 }
 
-impl Field {
-    pub fn new(flows: &[Flow]) -> Field {
+impl Comparison {
+    pub fn new(flows: &[Flow]) -> Comparison {
         let mut rigs = CONTENDERS.map(Rig::new);
         rigs.iter_mut().for_each(|rig| rig.establish(flows));
-        Field {
+        Comparison {
             rigs,
             renewals: Default::default(),
             last_sent: [Instant::now(); 2],
@@ -65,14 +65,14 @@ impl Field {
 
     /// Shares `flows` among `cores`, whose segments will come in by `entry`, and times the renewal
     /// of their leases.
-    pub fn load(&mut self, flows: &[Flow], entry: Wire, cores: usize) {
+    pub fn load(&mut self, flows: &[Flow], entry: Port, cores: usize) {
         for (core, share) in flows.chunks(flows.len() / cores).enumerate() {
             let script = each(share, Segment::Data(entry));
             for rig in &mut self.rigs {
                 rig.generators[core].load(&script);
             }
         }
-        (self.side, self.cores) = (usize::from(!matches!(entry, Wire::Lan)), cores);
+        (self.side, self.cores) = (usize::from(!matches!(entry, Port::Lan)), cores);
         for (rig, renewal) in self.rigs.iter_mut().zip(&mut self.renewals) {
             if rig.contender.is_synrace() {
                 *renewal = Some(renew(rig, flows.len(), cores, self.last_sent[self.side]));
@@ -89,7 +89,7 @@ impl Field {
 
     fn turn(&mut self, index: usize) -> Turn {
         let (rig, cores) = (&mut self.rigs[index], self.cores);
-        let mut leased = Effort::default();
+        let mut leased = Timing::default();
         let mut play = |rig: &mut Rig| {
             // A turn this short would otherwise be charged for the caches that others emptied.
             let warming = rig.forward(cores, Play::Passes(2));
@@ -99,23 +99,23 @@ impl Field {
         let Some(renewal) = self.renewals[index] else {
             play(rig);
             return Turn {
-                effort: leased,
+                timing: leased,
                 leased,
                 renewals: 0,
             };
         };
         let slow = rig.count_slow(play);
         assert!(
-            slow < 3 * renewal.effort.frames,
+            slow < 3 * renewal.timing.frames,
             "{slow} frames missed the fast path"
         );
         // Under steady load, a lease's time holds one renewal of each flow and then the rest.
         let lease = renewal.lease * cores as u32;
-        let rest = lease.saturating_sub(renewal.effort.elapsed);
+        let rest = lease.saturating_sub(renewal.timing.elapsed);
         Turn {
-            effort: renewal.effort + leased.scaled(rest.div_duration_f64(leased.elapsed)),
+            timing: renewal.timing + leased.scaled(rest.div_duration_f64(leased.elapsed)),
             leased,
-            renewals: renewal.effort.frames,
+            renewals: renewal.timing.frames,
         }
     }
 }
@@ -129,10 +129,10 @@ fn renew(rig: &mut Rig, flows: usize, cores: usize, last_sent: Instant) -> Renew
         }
         sleep(ms(200));
     };
-    let mut effort = Effort::default();
+    let mut timing = Timing::default();
     let slow = rig.count_slow(|rig| {
-        effort = rig.forward(cores, Play::Passes(1));
-        effort
+        timing = rig.forward(cores, Play::Passes(1));
+        timing
     });
     assert_eq!(
         slow,
@@ -140,7 +140,7 @@ fn renew(rig: &mut Rig, flows: usize, cores: usize, last_sent: Instant) -> Renew
         "{}: every lease has lapsed",
         rig.contender.name()
     );
-    Renewal { effort, lease }
+    Renewal { timing, lease }
 }
 
 pub struct Round([Turn; CONTENDERS.len()]);
@@ -152,11 +152,11 @@ impl Round {
 
     /// Nanoseconds for each packet, net of the generator.
     pub fn net_ns(&self, contender: Contender) -> f64 {
-        self.net_ns_of(self.of(contender).effort)
+        self.net_ns_of(self.of(contender).timing)
     }
 
-    pub fn net_ns_of(&self, effort: Effort) -> f64 {
-        effort.carrying_ns() - self.of(Contender::Discard).effort.carrying_ns()
+    pub fn net_ns_of(&self, timing: Timing) -> f64 {
+        timing.forwarding_ns() - self.of(Contender::Discard).timing.forwarding_ns()
     }
 }
 

@@ -1,4 +1,4 @@
-//! A router with a LAN and two links, whose wires all end in one other host, the world.
+//! A router with a LAN port and two WAN ports, all wired to one tester host as in RFC 2544.
 
 use std::net::IpAddr;
 
@@ -8,19 +8,19 @@ use nix::unistd::Pid;
 use synrace_lab::addresses::{self, DOWNSTREAM, Subnet, UPSTREAM};
 use synrace_lab::{Family, Host, wait_until};
 
-/// Each core has a queue of its own on every wire.
+/// Each core has a queue of its own on every port.
 const QUEUES: usize = 2;
 
-/// Both ends of a wire have its name.
+/// A veth pair. Its ends on the router and on the tester have the same name.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Wire {
+pub enum Port {
     Lan,
     Wan1,
     Wan2,
 }
 
-impl Wire {
-    pub const ALL: [Wire; 3] = [Wire::Lan, Wire::Wan1, Wire::Wan2];
+impl Port {
+    pub const ALL: [Port; 3] = [Port::Lan, Port::Wan1, Port::Wan2];
 
     pub fn name(self) -> &'static str {
         ["lan", "wan1", "wan2"][self as usize]
@@ -30,33 +30,33 @@ impl Wire {
         [2, 0, 0, 0, self as u8, 1]
     }
 
-    pub fn world_mac(self) -> [u8; 6] {
+    pub fn tester_mac(self) -> [u8; 6] {
         [2, 0, 0, 0, self as u8, 2]
     }
 
-    /// The address that stands for the client on this wire.
+    /// The client's address as it appears on this port, before or after NAT.
     pub fn client_address(self, family: Family) -> IpAddr {
         match self {
-            Wire::Lan => addresses::client(family, 1),
+            Port::Lan => addresses::client(family, 1),
             wan => Subnet::access(wan as u8).host(family, DOWNSTREAM),
         }
     }
 }
 
-pub fn connect(router: &Host, world: &Host) {
-    // The world only plays scripts, and its kernel must add nothing to them.
-    world.set_sysctl("net.ipv6.conf.default.disable_ipv6", 1);
+pub fn connect(router: &Host, tester: &Host) {
+    // The tester only replays frames, and its kernel must add none of its own.
+    tester.set_sysctl("net.ipv6.conf.default.disable_ipv6", 1);
     router.set_forwarding(true);
-    for wire in Wire::ALL {
-        router.add_veth(wire.name(), world, wire.name());
-        bring_up(router, wire.name(), wire.router_mac());
-        bring_up(world, wire.name(), wire.world_mac());
+    for port in Port::ALL {
+        router.add_veth(port.name(), tester, port.name());
+        bring_up(router, port.name(), port.router_mac());
+        bring_up(tester, port.name(), port.tester_mac());
         for family in Family::BOTH {
-            router.ip(&addressing(wire, family));
+            router.ip(&addressing(port, family));
         }
     }
-    wait_until("the wires' carriers", || {
-        router.run("ip link show").matches("state UP").count() == Wire::ALL.len()
+    wait_until("the ports' carriers", || {
+        router.run("ip link show").matches("state UP").count() == Port::ALL.len()
     });
 }
 
@@ -74,19 +74,19 @@ fn bring_up(host: &Host, interface: &str, mac: [u8; 6]) {
     host.ip(&format!("link set {interface} address {} up", text(mac)));
 }
 
-fn addressing(wire: Wire, family: Family) -> String {
-    let (name, mac) = (wire.name(), text(wire.world_mac()));
+fn addressing(port: Port, family: Family) -> String {
+    let (name, mac) = (port.name(), text(port.tester_mac()));
     let neighbour = |address| format!("neighbour add {address} lladdr {mac} dev {name}\n");
-    if wire == Wire::Lan {
+    if port == Port::Lan {
         let own = Subnet::LAN.cidr(family, UPSTREAM);
-        return format!("address add {own} dev {name}\n") + &neighbour(wire.client_address(family));
+        return format!("address add {own} dev {name}\n") + &neighbour(port.client_address(family));
     }
-    let subnet = Subnet::access(wire as u8);
+    let subnet = Subnet::access(port as u8);
     let (own, gateway) = (
         subnet.cidr(family, DOWNSTREAM),
         subnet.host(family, UPSTREAM),
     );
-    let metric = wire as u8;
+    let metric = port as u8;
     format!("address add {own} dev {name}\n")
         + &neighbour(gateway)
         + &format!("route add default via {gateway} dev {name} metric {metric}\n")
