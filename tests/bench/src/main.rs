@@ -23,6 +23,7 @@ mod topology;
 mod verdict;
 
 use std::path::Path;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -53,10 +54,15 @@ struct Arguments {
     record: bool,
 }
 
-fn main() -> Result<()> {
-    let (arguments, path) = (Arguments::parse(), Path::new(records::PATH));
+fn main() -> ExitCode {
+    let outcome = run(&Arguments::parse()).inspect_err(|error| eprintln!("bench: {error:#}"));
+    outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run(arguments: &Arguments) -> Result<()> {
+    let path = Path::new(records::PATH);
     let mut report = Report::begin(records::load(path)?);
-    measure(&mut report, &arguments);
+    measure(&mut report, arguments);
     report.print_summary();
     ensure!(!report.has(Verdict::Failed), "a correctness check failed");
     if arguments.record {
