@@ -32,7 +32,7 @@ enum Task {
     /// Measure speed and capacity beside nftables masquerade and a bare XDP redirect
     Bench {
         /// Rows (few, many, few6, many6, scaling, race, choice, capacity, failover, bond; all by default; or soak),
-        /// --rounds N and --seconds N
+        /// --rounds N, --seconds N, and --record to store the figures that later runs are compared with
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
