@@ -41,8 +41,7 @@ pub fn cargo_runner_setting() -> Result<String> {
             .chain(["sh", "-c", SCRIPT, "lab"])
             .map(String::from),
     );
-
-    let quote = |word: &String| format!("\"{}\"", word.replace('\\', r"\\").replace('"', "\\\""));
-    let list: Vec<_> = words.iter().map(quote).collect();
-    Ok(format!("target.'cfg(unix)'.runner = [{}]", list.join(", ")))
+    // A JSON list of strings is TOML too.
+    let list = serde_json::to_string(&words)?;
+    Ok(format!("target.'cfg(unix)'.runner = {list}"))
 }

@@ -13,7 +13,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use packages::Need;
-use system::run;
+use system::{cargo, run};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Runs synrace in its network lab")]
@@ -126,22 +126,6 @@ fn run_in_lab(package: &str, arguments: &[String]) -> Result<()> {
         .args(selection)
         .args(["--quiet", "--"])
         .args(arguments))
-}
-
-fn cargo(subcommand: &str) -> Command {
-    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo
-        .current_dir(system::workspace())
-        .args([subcommand, "--locked"]);
-    // `cargo run` has set these for xtask itself. ring's build script watches them, so ring and all
-    // above it would be built again after every cargo command that is not ours.
-    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    for name in names {
-        if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
-            cargo.env_remove(name);
-        }
-    }
-    cargo
 }
 
 /// A cargo command that compiles as the user and starts what it built in isolation.

@@ -8,8 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::cargo;
-use crate::system::{output, run, target_folder, workspace};
+use crate::system::{cargo, empty_folder, output, run, target_folder, workspace};
 
 /// Call it after the current release build, whose dependencies it borrows.
 pub fn build() -> Result<()> {
@@ -27,11 +26,9 @@ pub fn build() -> Result<()> {
 
 fn build_one(commit: &str, folder: &Path) -> Result<()> {
     let source = folder.join("source");
-    if source.exists() {
-        fs::remove_dir_all(&source)?;
-    }
+    empty_folder(&source)?;
     let target = source.join("target");
-    fs::create_dir_all(&target)?;
+    fs::create_dir(&target)?;
     let archive = source.join("source.tar");
     run(Command::new("git")
         .current_dir(workspace())

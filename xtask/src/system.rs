@@ -86,3 +86,27 @@ pub fn output(command: &mut Command) -> Result<String> {
     );
     Ok(String::from_utf8(output.stdout)?.trim().to_owned())
 }
+
+pub fn cargo(subcommand: &str) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo
+        .current_dir(workspace())
+        .args([subcommand, "--locked"]);
+    // `cargo run` has set these for xtask itself. ring's build script watches them, so ring and all
+    // above it would be built again after every cargo command that is not ours.
+    let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    for name in names {
+        if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Creates the folder, or clears it of what an earlier run left.
+pub fn empty_folder(folder: &Path) -> Result<()> {
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    Ok(fs::create_dir_all(folder)?)
+}

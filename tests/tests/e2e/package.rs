@@ -143,6 +143,7 @@ fn it_installs_races_upgrades_and_leaves_nothing_behind() {
     router.run("test -s /var/lib/synrace/quotas.json");
     dpkg(router, "--purge synrace");
     router.run("test ! -e /var/lib/synrace");
+    router.run("test -s /etc/synrace/config.toml");
 }
 
 /// `.ci/run` repeats this one with the binary that `cargo install` makes.

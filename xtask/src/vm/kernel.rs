@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::packages;
-use crate::system::{busybox, run, target_folder};
+use crate::system::{busybox, empty_folder, run, target_folder};
 
 /// The modules that a guest may need, as paths below `kernel/`. The rest are mostly drivers.
 const MODULES: &str = "arch/x86/crypto crypto lib fs/9p fs/fscache fs/netfs drivers/virtio \
@@ -56,9 +56,7 @@ impl Kernel {
         if self.image().exists() {
             return Ok(());
         }
-        if self.folder.exists() {
-            fs::remove_dir_all(&self.folder)?;
-        }
+        empty_folder(&self.folder)?;
         let release = &self.release;
         let package = self.folder.join("package");
         packages::unpack_into(&format!("linux-image-{release}-unsigned"), &package)?;

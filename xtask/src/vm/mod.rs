@@ -5,7 +5,6 @@ mod kernel;
 
 use std::panic::resume_unwind;
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +12,8 @@ use clap::Args;
 use clap::builder::PossibleValuesParser;
 use serde_json::Value;
 
-use crate::{cargo, packages, prepare};
+use crate::system::{cargo, output};
+use crate::{packages, prepare};
 use kernel::Kernel;
 
 /// Each series, and the tests that are about the other one.
@@ -78,15 +78,14 @@ fn build_suites() -> Result<Vec<PathBuf>> {
     // Emulation magnifies what unoptimised code costs, so the busiest crates are built again.
     let optimise = |name| format!("--config=profile.test.package.{name}.opt-level=2");
     // The whole workspace, for the same features, and so the same dependencies, as `xtask test`.
-    let output = cargo("test")
-        .args(["--workspace", "--no-run"])
-        .args(["synrace-tests", "synrace-lab", "etherparse"].map(optimise))
-        .arg("--message-format=json-render-diagnostics")
-        .args(SUITES.iter().flat_map(|suite| ["--test", suite]))
-        .stderr(Stdio::inherit())
-        .output()?;
-    ensure!(output.status.success(), "the tests do not build");
-    let messages: Vec<Value> = serde_json::Deserializer::from_slice(&output.stdout)
+    let messages = output(
+        cargo("test")
+            .args(["--workspace", "--no-run"])
+            .args(["synrace-tests", "synrace-lab", "etherparse"].map(optimise))
+            .arg("--message-format=json-render-diagnostics")
+            .args(SUITES.iter().flat_map(|suite| ["--test", suite])),
+    )?;
+    let messages: Vec<Value> = serde_json::Deserializer::from_str(&messages)
         .into_iter()
         .collect::<Result<_, _>>()?;
     let executable = |suite: &&str| {
