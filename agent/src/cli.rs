@@ -9,13 +9,13 @@ use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser, Subcommand};
 use serde::Serialize;
 
-use crate::config::Options;
+use crate::config::{self, Options, key_file};
 use crate::folders::Folders;
 use crate::report::explanation::Question;
-use crate::report::{self, printable};
-use crate::serve::Request;
-use crate::serve::control::{self, StatusOf};
-use crate::{agent, check, hub, install, key_file, manuals, measure, preflight, top};
+use crate::report::text::printable;
+use crate::serve::client::{self, StatusOf};
+use crate::serve::protocol::Request;
+use crate::{check, control, hub, install, manuals, measure, preflight, report, top};
 
 /// Sends each new connection over the Internet link that answers first
 #[derive(Parser)]
@@ -32,7 +32,7 @@ enum Command {
     /// Install the datapath, or adopt the one that is there, and run the agent
     Run(Options),
     /// Run the far end of routers' bonds, on a server
-    Hub(hub::Options),
+    Hub(config::hub::Options),
     /// Show the links, or a hub's peers; exits 0 only while an agent is running and attached
     Status {
         /// Print JSON, for scripts
@@ -116,10 +116,10 @@ fn execute(command: Command, folders: &Folders) -> Result<()> {
     match command {
         Command::Run(options) => {
             hub::require_absence("run")?;
-            agent::run(options, folders)?;
+            control::run(&options, folders)?;
         }
-        Command::Hub(options) => hub::run(options, folders)?,
-        Command::Status { json } => match control::status(folders)? {
+        Command::Hub(options) => hub::run(&options, folders)?,
+        Command::Status { json } => match client::status(folders)? {
             StatusOf::Hub(status) => print(&mut out, &status, json)?,
             StatusOf::Router(status) => {
                 print(&mut out, &status, json)?;
@@ -137,7 +137,7 @@ fn execute(command: Command, folders: &Folders) -> Result<()> {
         // Its terminal may have hung up, and then cannot be flushed.
         Command::Top => return hub::require_absence("top").and_then(|()| top::run(folders)),
         Command::Explain { question, json } => {
-            print(&mut out, &control::explain(folders, question)?, json)?
+            print(&mut out, &client::explain(folders, question)?, json)?
         }
         Command::Check(options) => {
             hub::require_absence("check")?;
@@ -150,14 +150,14 @@ fn execute(command: Command, folders: &Folders) -> Result<()> {
         Command::Keygen { file } => writeln!(out, "{}", key_file::create(&file)?)?,
         Command::Manuals { share } => manuals::write(Cli::command(), &share)?,
         Command::MakeTerminator => synrace_bond::make_terminator()?,
-        Command::Reload => drop(control::ask(folders, &Request::Reload)?),
-        Command::Drain { link } => drop(control::ask(folders, &Request::Drain(link))?),
-        Command::Undrain { link } => drop(control::ask(folders, &Request::Undrain(link))?),
+        Command::Reload => drop(client::ask(folders, &Request::Reload)?),
+        Command::Drain { link } => drop(client::ask(folders, &Request::Drain(link))?),
+        Command::Undrain { link } => drop(client::ask(folders, &Request::Undrain(link))?),
         Command::Down => {
             preflight::require_privileges()?;
-            control::stop_agent(folders)?;
+            client::stop_agent(folders)?;
             let _claim = folders.claim_existing()?;
-            let of_hub = hub::remove_all(folders);
+            let of_hub = synrace_hub::remove_all(&folders.hub_sysctls());
             install::remove_all(folders).and(of_hub)?;
         }
     }

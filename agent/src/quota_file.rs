@@ -1,18 +1,19 @@
-//! Keeps the quotas' counts on disk. A thread does the writing, so that a slow disk holds up no race.
+//! Keeps the quotas' counts on disk. A thread does the writing, so that a slow disk holds up nothing else.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 use tracing::{info, warn};
 
-use crate::decide::quota::Ledger;
-use crate::report::printable;
+use crate::report::text::printable;
+use synrace_core::quota::Ledger;
 
 const VERSION: u64 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -95,22 +96,15 @@ fn set_aside(path: &Path) -> io::Result<PathBuf> {
     fs::rename(path, &free).map(|()| free)
 }
 
-#[derive(Default)]
-struct Desk {
-    /// Stays here until it is on disk. A newer one takes its place.
-    unsaved: Option<Ledger>,
-    write_failure: Option<String>,
-    is_hurried: bool,
-}
-
-#[derive(Default)]
-struct Shared {
-    desk: Mutex<Desk>,
-    changed: Condvar,
+/// A ledger to save, or a request for word once the latest has been tried.
+enum Job {
+    Save(Ledger),
+    Flush(mpsc::Sender<()>),
 }
 
 pub struct QuotaFile {
-    shared: Arc<Shared>,
+    jobs: mpsc::Sender<Job>,
+    write_failure: watch::Receiver<Option<String>>,
     /// Told for as long as this agent runs, since its counts are too low.
     damage: Option<String>,
 }
@@ -132,74 +126,76 @@ impl QuotaFile {
             warn!("{}", printable(&text));
             Ledger::default()
         });
-        let shared = Arc::new(Shared::default());
-        shared.desk().write_failure.clone_from(&in_the_way);
-        let writer = Arc::clone(&shared);
-        thread::Builder::new().spawn(move || writer.keep_writing(&path, in_the_way))?;
-        Ok((Self { shared, damage }, ledger))
+        let ((jobs, inbox), (failure, write_failure)) =
+            (mpsc::channel(), watch::channel(in_the_way.clone()));
+        thread::Builder::new().spawn(move || keep_writing(&path, in_the_way, &inbox, &failure))?;
+        Ok((
+            Self {
+                jobs,
+                write_failure,
+                damage,
+            },
+            ledger,
+        ))
     }
 
     pub fn save(&self, ledger: Ledger) {
-        self.shared.desk().unsaved = Some(ledger);
-        self.shared.changed.notify_all();
+        // The thread lives for as long as this does.
+        let _ = self.jobs.send(Job::Save(ledger));
     }
 
     pub fn problem(&self) -> Option<String> {
-        let failure = self.shared.desk().write_failure.clone();
-        failure.or_else(|| self.damage.clone())
+        self.write_failure
+            .borrow()
+            .clone()
+            .or_else(|| self.damage.clone())
     }
 
-    /// Waits for one more attempt at whatever is unsaved.
-    pub fn flush(&self) {
-        let mut desk = self.shared.desk();
-        desk.is_hurried = desk.unsaved.is_some();
-        self.shared.changed.notify_all();
-        drop((self.shared.changed).wait_timeout_while(desk, LAST_WAIT, |desk| desk.is_hurried));
+    /// Waits for one more attempt at whatever is unsaved. Returns false if the disk is too slow.
+    pub fn flush(&self) -> bool {
+        let (done, awaited) = mpsc::channel();
+        self.jobs.send(Job::Flush(done)).is_ok()
+            && awaited.recv_timeout(LAST_WAIT) != Err(RecvTimeoutError::Timeout)
     }
 }
 
-impl Shared {
-    fn desk(&self) -> MutexGuard<'_, Desk> {
-        self.desk.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// `in_the_way` says why the file that is there must not be replaced.
-    fn keep_writing(&self, path: &Path, mut in_the_way: Option<String>) {
-        loop {
-            let waited = (self.changed).wait_while(self.desk(), |desk| desk.unsaved.is_none());
-            let Some(ledger) = waited.ok().and_then(|desk| desk.unsaved.clone()) else {
-                return;
-            };
-            in_the_way.take_if(|_| path.try_exists().is_ok_and(|exists| !exists));
-            let failure = in_the_way.clone().or_else(|| {
-                let error = write(path, &ledger).err()?;
-                Some(format!(
-                    "cannot save the quotas' counts in {} ({error}); make room there, or choose \
-                     another --state-dir",
-                    path.display()
-                ))
-            });
-            if self.desk().write_failure != failure {
-                match &failure {
-                    Some(text) => warn!("{}", printable(text)),
-                    None => info!("the quotas' counts are being saved again"),
-                }
+/// `in_the_way` says why the file that is there must not be replaced.
+fn keep_writing(
+    path: &Path,
+    mut in_the_way: Option<String>,
+    jobs: &mpsc::Receiver<Job>,
+    told: &watch::Sender<Option<String>>,
+) {
+    let mut unsaved = None;
+    loop {
+        let first = match jobs.recv_timeout(RETRY) {
+            Err(RecvTimeoutError::Disconnected) => return,
+            first => first.ok(),
+        };
+        // Dropping these at the end of the turn is the word that they wait for.
+        let mut waiting = Vec::new();
+        for job in first.into_iter().chain(jobs.try_iter()) {
+            match job {
+                Job::Save(ledger) => unsaved = Some(ledger),
+                Job::Flush(done) => waiting.push(done),
             }
-            self.conclude(&ledger, failure);
         }
-    }
-
-    fn conclude(&self, attempted: &Ledger, failure: Option<String>) {
-        let mut desk = self.desk();
-        let has_failed = failure.is_some();
-        desk.write_failure = failure;
-        if desk.unsaved.as_ref() == Some(attempted) {
-            desk.is_hurried = false;
-            desk.unsaved.take_if(|_| !has_failed);
-            self.changed.notify_all();
-        }
-        if has_failed {
-            drop((self.changed).wait_timeout_while(desk, RETRY, |desk| !desk.is_hurried));
+        let Some(ledger) = &unsaved else { continue };
+        in_the_way.take_if(|_| path.try_exists().is_ok_and(|exists| !exists));
+        let failure = in_the_way.clone().or_else(|| {
+            let error = write(path, ledger).err()?;
+            Some(format!(
+                "cannot save the quotas' counts in {} ({error}); make room there, or choose another \
+                 --state-dir",
+                path.display()
+            ))
+        });
+        unsaved.take_if(|_| failure.is_none());
+        if told.send_replace(failure.clone()) != failure {
+            match failure {
+                Some(text) => warn!("{}", printable(&text)),
+                None => info!("the quotas' counts are being saved again"),
+            }
         }
     }
 }
@@ -214,10 +210,7 @@ mod tests {
 
     fn save(file: &QuotaFile, boot_id: &str) {
         file.save(ledger(boot_id));
-        while {
-            file.flush();
-            file.shared.desk().is_hurried
-        } {}
+        while !file.flush() {}
     }
 
     #[test]

@@ -1,98 +1,197 @@
-use std::net::SocketAddr;
+//! What the datapath reports. Its `struct event` has one shape for all kinds, and this gives each
+//! kind the fields that it fills in.
 
-use bytemuck::{Pod, Zeroable};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
-use crate::{Address, Affinity, Algorithm, FlowKey};
+use crate::generated::{self, Address, Affinity, Algorithm, EventKind, FlowKey, MAX_LINKS};
+use crate::link_set::LinkSet;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct EventKind(pub u8);
-
-impl EventKind {
-    pub const WON: Self = Self(0);
-    pub const LOST: Self = Self(1);
-    pub const REFUSED: Self = Self(2);
-    pub const WANTS_OFFLOAD: Self = Self(3);
-    pub const ENDED: Self = Self(4);
-    pub const TALKING: Self = Self(5);
-    pub const PROBE_ANSWERED: Self = Self(6);
-    pub const EARLY_FRAGMENT: Self = Self(7);
-    pub const FIRST_FRAGMENT: Self = Self(8);
-    pub const HELD: Self = Self(9);
-    pub const PROGRESSED: Self = Self(10);
-    pub const SAW_LOSS: Self = Self(11);
-    pub const FINISHED: Self = Self(12);
-    pub const RECALLED: Self = Self(13);
-    pub const DATAGRAM_REFUSED: Self = Self(14);
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Event<'a> {
+    /// A SYN-ACK has gone on to the client.
+    Won {
+        answer: Answer,
+        /// The entrants that were believed to work when the race began.
+        picked: LinkSet,
+    },
+    /// A SYN-ACK came after the winner's, and its server needs an RST.
+    Lost(Answer),
+    /// A SYN-ACK has to wait for a link with a head start.
+    Held {
+        answer: Answer,
+        /// The link that the affinity remembers.
+        remembered: LinkSet,
+        frame: &'a [u8],
+    },
+    /// An RST or an ICMP error. It has a frame if it is to be delivered once the other links have had
+    /// their time.
+    Refused {
+        answer: Answer,
+        frame: &'a [u8],
+    },
+    /// The same for a DNS query or a QUIC Initial.
+    DatagramRefused {
+        link: usize,
+        frame: &'a [u8],
+    },
+    /// It can take the fast path once conntrack stops checking its window.
+    WantsOffload(Connection),
+    /// Conntrack may have missed its end.
+    Ended(Connection),
+    /// It has left a standby link, and its server needs an RST.
+    FailedBack(Connection),
+    /// These three come only while an algorithm learns.
+    Progressed(Connection),
+    SawLoss(Connection),
+    Finished(Connection),
+    /// The LAN is talking to this host, so it may be probed.
+    DestinationUsed(IpAddr),
+    ProbeAnswered(Probe),
+    /// A fragment has overtaken its datagram's first.
+    EarlyFragment {
+        datagram: Datagram,
+        frame: &'a [u8],
+    },
+    FirstFragment(Datagram),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Event {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ConnectionId {
     pub key: FlowKey,
-    pub lan_address: Address,
     pub client_isn: u32,
-    pub rtt_us: u32,
-    pub at_us: u32,
-    pub client_ack: u32,
-    pub server_ack: u32,
+}
+
+/// A TCP connection, as seen on one link.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Connection {
+    pub id: ConnectionId,
+    pub link: usize,
+    pub lan_address: Address,
     pub lan_port: u16,
-    pub kind: EventKind,
-    pub link: u8,
-    pub entrants: u8,
-    pub owners: u8,
-    pub refused: u8,
-    pub answered: u8,
-    pub favourite: u8,
+    /// The links on which it keeps the LAN's address.
+    pub owners: LinkSet,
+    /// The links of its rule.
+    pub choices: LinkSet,
     pub algorithm: Algorithm,
     pub affinity: Affinity,
-    pub choices: u8,
+    /// What the client has acknowledged, and what the server has.
+    pub acks: [u32; 2],
 }
 
-impl Event {
-    /// Splits a ring-buffer record into its event and the held frame, which is mostly empty.
-    pub fn from_record(record: &[u8]) -> Option<(Self, &[u8])> {
-        let (event, frame) = record.split_at_checked(size_of::<Self>())?;
-        Some((bytemuck::pod_read_unaligned(event), frame))
+/// One link's answer to a SYN, and the state of the race at that moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Answer {
+    pub connection: Connection,
+    /// Only a link's first answer to a SYN that was sent once has one.
+    pub rtt: Option<Duration>,
+    pub entrants: LinkSet,
+    pub answered: LinkSet,
+    pub refused: LinkSet,
+}
+
+/// One of the agent's pings.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Probe {
+    pub slot: usize,
+    pub target: IpAddr,
+    pub sequence: u16,
+}
+
+/// An inbound datagram that came in fragments.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Datagram {
+    pub sender: Address,
+    pub id: u32,
+    pub link: usize,
+}
+
+impl<'a> Event<'a> {
+    /// Reads a record of the ring buffer. The time is in microseconds of `CLOCK_MONOTONIC`, and only
+    /// events about a connection have one.
+    pub fn parse(record: &'a [u8]) -> Option<(Self, u32)> {
+        let (raw, frame) = record.split_at_checked(size_of::<generated::Event>())?;
+        let raw: generated::Event = bytemuck::pod_read_unaligned(raw);
+        let (link, remote) = (usize::from(raw.link) % MAX_LINKS, raw.key.remote_address);
+        let connection = Connection {
+            id: ConnectionId {
+                key: raw.key,
+                client_isn: raw.client_isn,
+            },
+            link,
+            lan_address: raw.lan_address,
+            lan_port: raw.lan_port,
+            owners: raw.owners,
+            choices: raw.choices,
+            algorithm: raw.algorithm,
+            affinity: raw.affinity,
+            acks: [raw.client_ack, raw.server_ack],
+        };
+        let answer = Answer {
+            connection,
+            rtt: (raw.rtt_us != 0).then(|| Duration::from_micros(raw.rtt_us.into())),
+            entrants: raw.entrants,
+            answered: raw.answered,
+            refused: raw.refused,
+        };
+        let datagram = Datagram {
+            sender: remote,
+            id: raw.client_isn,
+            link,
+        };
+        let event = match raw.kind {
+            EventKind::WON => Self::Won {
+                answer,
+                picked: raw.favourite,
+            },
+            EventKind::LOST => Self::Lost(answer),
+            EventKind::HELD => Self::Held {
+                answer,
+                remembered: raw.favourite,
+                frame,
+            },
+            EventKind::REFUSED => Self::Refused { answer, frame },
+            EventKind::DATAGRAM_REFUSED => Self::DatagramRefused { link, frame },
+            EventKind::WANTS_OFFLOAD => Self::WantsOffload(connection),
+            EventKind::ENDED => Self::Ended(connection),
+            EventKind::FAILED_BACK => Self::FailedBack(connection),
+            EventKind::PROGRESSED => Self::Progressed(connection),
+            EventKind::SAW_LOSS => Self::SawLoss(connection),
+            EventKind::FINISHED => Self::Finished(connection),
+            EventKind::DESTINATION_USED => Self::DestinationUsed(remote.ip()),
+            EventKind::PROBE_ANSWERED => Self::ProbeAnswered(Probe {
+                slot: link,
+                target: remote.ip(),
+                sequence: raw.client_isn as u16,
+            }),
+            EventKind::EARLY_FRAGMENT => Self::EarlyFragment { datagram, frame },
+            EventKind::FIRST_FRAGMENT => Self::FirstFragment(datagram),
+            _ => return None,
+        };
+        Some((event, raw.at_us))
     }
 
+    pub fn answer(&self) -> Option<&Answer> {
+        match self {
+            Self::Won { answer, .. }
+            | Self::Lost(answer)
+            | Self::Held { answer, .. }
+            | Self::Refused { answer, .. } => Some(answer),
+            _ => None,
+        }
+    }
+}
+
+impl Connection {
     pub fn client(&self) -> SocketAddr {
         SocketAddr::new(self.lan_address.ip(), self.lan_port)
     }
 
-    pub fn slot(&self) -> usize {
-        usize::from(self.link) % crate::MAX_LINKS
+    pub fn remote(&self) -> Address {
+        self.id.key.remote_address
     }
-}
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Forecast {
-    pub rule: u32,
-    pub permitted: u8,
-    pub racing: u8,
-    pub best: u8,
-    pub remembered: u8,
-}
-
-/// How many orders the `obey` program reads from one packet.
-pub const MAX_ORDERS: usize = 64;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct OrderKind(pub u32);
-
-impl OrderKind {
-    pub const OFFLOAD: Self = Self(0);
-    pub const EXPIRE: Self = Self(1);
-    pub const WRITE_OFF: Self = Self(2);
-    pub const STRAND: Self = Self(3);
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Order {
-    pub key: FlowKey,
-    pub kind: OrderKind,
-    pub witness: u32,
+    pub fn on_link(self, link: usize) -> Self {
+        Self { link, ..self }
+    }
 }

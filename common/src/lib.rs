@@ -1,32 +1,29 @@
-//! The Rust side of `ebpf/bpf/types.h`, which explains the fields. A packet-level test checks every
-//! size and offset here against the compiled object.
+//! The datapath's types for Rust. They are generated from `ebpf/bpf/types.h`, which explains the
+//! fields.
 
-mod address;
-mod bond;
 mod events;
-mod flows;
+mod link_set;
 mod matches;
-mod rules;
-mod site;
-mod tallies;
+mod views;
 
-pub use address::{Address, Family};
-pub use bond::{ArrivalKey, BOND_CLASSES, Bond, BondedFlow, MAX_HUB_ADDRESSES};
-pub use events::{Event, EventKind, Forecast, MAX_ORDERS, Order, OrderKind};
-pub use flows::{Census, Flow, FlowKey, FlowState, Race, Transient};
-pub use matches::{Mark, MatchField, MatchKey, Matches, Pattern, RuleSet};
-pub use rules::{Affinity, Algorithm, Habit, MAX_RULES, Odds, PairKey, Rule, Rulebook};
-pub use site::{Hop, Learned, Link, Owner, Port, Pulse, Site, Timeouts, Uplink};
-pub use tallies::{RACED_PROTOCOLS, REASONS, TABLE_FULL, Tallies};
+#[allow(non_camel_case_types)]
+mod generated {
+    use crate::link_set::LinkSet;
+
+    include!(concat!(env!("OUT_DIR"), "/types.rs"));
+}
+
+pub use events::{Answer, Connection, ConnectionId, Datagram, Event, Probe};
+pub use generated::{Event as EventRecord, *};
+pub use link_set::LinkSet;
+pub use matches::{Mark, Matches, Pattern};
+pub use synrace_net::Family;
 
 /// The version of the pinned maps' layout. It changes whenever a pinned type does.
 pub const LAYOUT_VERSION: u32 = 1;
 
-pub const MAX_LINKS: usize = 8;
-pub const MAX_LANS: usize = 32;
-
-/// The identifier of the agent's pings, whose answers the datapath reports.
-pub const PROBE_ID: u16 = 9747;
+/// The names of the datapath's `enum raced_protocol`, in its order.
+pub const RACED_PROTOCOLS: [&str; RacedProtocol::RACED_PROTOCOLS.0 as usize] = ["dns", "quic"];
 
 /// The MAC of the made-up next hop. Frames addressed to it are the datapath's to steer.
 pub const MADE_UP_HOP_MAC: [u8; 6] = *b"\x02synrc";

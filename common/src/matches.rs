@@ -3,42 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use bytemuck::{Pod, Zeroable};
 use ipnet::{IpNet, Ipv4Subnets};
+use synrace_net::Family;
 
-use crate::{Address, Family, MAX_RULES};
+use crate::generated::{Address, MAX_RULES, MatchField, MatchKey, RuleSet};
 
 const VALUE_BYTES: usize = 18;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
-pub struct MatchField(pub u32);
-
-impl MatchField {
-    pub const MATCH_SOURCE: Self = Self(0);
-    pub const MATCH_DESTINATION: Self = Self(1);
-    pub const MATCH_PROTOCOL: Self = Self(2);
-    pub const MATCH_PORT: Self = Self(3);
-    pub const MATCH_DSCP: Self = Self(4);
-    pub const MATCH_LAN: Self = Self(5);
-    pub const MATCH_MARK: Self = Self(6);
-    pub const MATCH_FIELDS: Self = Self(10);
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct MatchKey {
-    pub length: u32,
-    pub book: u8,
-    pub field: u8,
-    pub value: [u8; VALUE_BYTES],
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct RuleSet {
-    pub words: [u64; MAX_RULES / 64],
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark {

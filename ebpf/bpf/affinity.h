@@ -15,11 +15,11 @@ static __always_inline struct pair_key pair_for(const struct address *source,
 	return pair;
 }
 
-static __always_inline __u32 link_of_habit(struct site *site, const struct habit *habit)
+static __always_inline __u32 link_if_fresh(struct site *site, const struct remembered_link *remembered)
 {
-	if (!habit || seconds_since(&habit->last_seen) > (__s64)site->timeouts.affinity)
+	if (!remembered || seconds_since(&remembered->last_seen) > (__s64)site->timeouts.affinity)
 		return 0;
-	return 1 << bounded(habit->link, MAX_LINKS) & ~site->demoted;
+	return 1 << bounded(remembered->link, MAX_LINKS) & ~site->demoted;
 }
 
 /* Returns the remembered link, as a set. */
@@ -28,7 +28,7 @@ static __noinline __u32 recall_link(struct site *site, const struct address *sou
 {
 	struct pair_key pair = pair_for(source, destination, affinity);
 
-	return affinity == BY_FLOW ? 0 : link_of_habit(site, bpf_map_lookup_elem(&affinities, &pair));
+	return affinity == BY_FLOW ? 0 : link_if_fresh(site, bpf_map_lookup_elem(&affinities, &pair));
 }
 
 /* For a flow that has just been given its link. */
@@ -36,23 +36,23 @@ static __noinline void remember_link(struct site *site, const struct flow *flow,
 				     const struct address *destination, __u32 family)
 {
 	struct pair_key pair = pair_for(&flow->lan_address, destination, flow->affinity);
-	struct habit fresh = { now_seconds(), flow->link, flow->affinity, {} }, *habit;
+	struct remembered_link fresh = { now_seconds(), flow->link, flow->affinity, {} }, *remembered;
 	__u32 old;
 
 	if (flow->affinity == BY_FLOW)
 		return;
-	habit = bpf_map_lookup_elem(&affinities, &pair);
-	if (!habit) {
+	remembered = bpf_map_lookup_elem(&affinities, &pair);
+	if (!remembered) {
 		insert(&affinities, &pair, &fresh, BPF_ANY);
 		return;
 	}
-	old = link_of_habit(site, habit) & healthy_links(site, family) &
+	old = link_if_fresh(site, remembered) & healthy_links(site, family) &
 	      ~site->shunned[bounded(family, 2)];
-	if (old && flow->affinity == SOFT && habit->affinity == BY_PAIR)
+	if (old && flow->affinity == SOFT && remembered->affinity == BY_PAIR)
 		return;
 	/* One flow's rule, or one destination's trouble, must not move the host's other flows. */
-	if (old && habit->link != flow->link && !outranking(site, habit->link, family) &&
+	if (old && remembered->link != flow->link && !outranking(site, remembered->link, family) &&
 	    (flow->affinity == BY_CLIENT || !(old & flow->choices)))
 		return;
-	*habit = fresh;
+	*remembered = fresh;
 }

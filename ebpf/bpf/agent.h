@@ -9,7 +9,7 @@
 
 static __always_inline bool agent_is_present(void)
 {
-	struct pulse *beat = only_entry(&pulse);
+	struct heartbeat *beat = only_entry(&pulse);
 
 	return beat && beat->heartbeat_ns &&
 	       (__s64)(bpf_ktime_get_coarse_ns() - beat->heartbeat_ns) < AGENT_GONE_NS;

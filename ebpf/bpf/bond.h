@@ -96,11 +96,22 @@ static __always_inline bool belongs_to_a_link(const struct packet *p, bool is_sy
 #define NOT_BONDED (-1)
 #define CONFINED_TO_BOND (-2)
 
+/* For a packet that its rule bonds. */
+static __always_inline int class_if_reached(struct site *site, const struct rule *rule,
+					    const struct packet *p, bool is_syn)
+{
+	__u32 families = families_reached(site);
+
+	/* A segment of no known flow may be one that the map has evicted, and must not be reset. */
+	if (contains(families, p->family) || (p->kind == KIND_TCP && !is_syn && !families))
+		return rule->bond_class;
+	return rule->falls_back ? NOT_BONDED : CONFINED_TO_BOND;
+}
+
 __noinline int choose_bond(struct __sk_buff *skb, struct packet *p)
 {
 	struct site *config = only_entry(&site);
 	const struct rule *rule;
-	__u32 families;
 	bool is_syn;
 
 	if (!p || !config || !p->steered)
@@ -110,11 +121,7 @@ __noinline int choose_bond(struct __sk_buff *skb, struct packet *p)
 	rule = rule_of(p);
 	if (!rule || !rule->bonds || is_for_hub(p) || belongs_to_a_link(p, is_syn))
 		return NOT_BONDED;
-	families = families_reached(config);
-	/* A segment of no known flow may be one that the map has evicted, and must not be reset. */
-	if (contains(families, p->family) || (p->kind == KIND_TCP && !is_syn && !families))
-		return rule->bond_class;
-	return rule->falls_back ? NOT_BONDED : CONFINED_TO_BOND;
+	return class_if_reached(config, rule, p, is_syn);
 }
 
 __noinline int bond_flow(struct __sk_buff *skb, struct packet *p)

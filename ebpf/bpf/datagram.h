@@ -5,8 +5,6 @@
 #include "ownership.h"
 #include "verdict.h"
 
-#define DNS_PORT 53
-
 /* Resolvers use a new port for each query, and would soon own them all. */
 static __always_inline bool needs_mapping(const struct packet *p)
 {

@@ -16,9 +16,6 @@
 #define NS_PER_MS 1000000LL
 #define NS_PER_SECOND (1000 * NS_PER_MS)
 
-/* A resolver's answer can take many round trips of its own, where a SYN-ACK takes one. */
-#define REFUSAL_WAIT_FACTOR 8
-
 static __always_inline __s64 age_of(const struct datagram_race *race)
 {
 	return bpf_ktime_get_ns() - race->started_ns;

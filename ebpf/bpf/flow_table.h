@@ -201,7 +201,7 @@ static __always_inline const struct address *wan_address(struct site *site,
 
 static __always_inline bool has_fewer_flows_than(__u32 limit)
 {
-	struct census *count = only_entry(&census);
+	struct flow_counts *count = only_entry(&census);
 
 	return count && (__s64)(count->created - count->removed) < limit;
 }
@@ -215,7 +215,7 @@ static __always_inline bool has_room(__u32 limit)
 /* Copies a transient flow into `flows`. Returns it in whichever map it is then. */
 static __noinline struct flow *promote(struct place *place, struct flow *transient, __u32 limit)
 {
-	struct census *count = only_entry(&census);
+	struct flow_counts *count = only_entry(&census);
 	struct site *config = only_entry(&site);
 	struct flow *flow;
 
@@ -233,7 +233,7 @@ static __noinline struct flow *promote(struct place *place, struct flow *transie
 
 static __always_inline void forget(const struct flow_key *key, struct flow *flow)
 {
-	struct census *count = only_entry(&census);
+	struct flow_counts *count = only_entry(&census);
 
 	flow->state = CLOSED;
 	uncache(key, flow);

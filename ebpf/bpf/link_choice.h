@@ -93,7 +93,7 @@ static __always_inline int draw_link(const struct shares *shares, __u32 links, _
 /* Multiples of this lie evenly spread over the 32-bit numbers, however few of them one takes. */
 #define GOLDEN_STEP 0x9e3779b9u
 
-/* An algorithm that races picks as `failover` does, where it cannot race. */
+/* For the algorithms that spread flows over the links. Each call takes a round robin's turn. */
 __noinline int pick_link(const struct packet *p, __u32 links)
 {
 	struct shares shares = { { 1, 1, 1, 1, 1, 1, 1, 1 } };
@@ -103,11 +103,7 @@ __noinline int pick_link(const struct packet *p, __u32 links)
 
 	if (!config || !rule || !count)
 		return 0;
-	if (rule->algorithm == FAILOVER || is_raced(rule->algorithm)) {
-		for (int place = 0; place < MAX_LINKS; place++)
-			if (contains(links, bounded(rule->order[place], MAX_LINKS)))
-				return rule->order[place];
-	} else if (rule->algorithm == ROUND_ROBIN || rule->algorithm == WEIGHTED) {
+	if (rule->algorithm == ROUND_ROBIN || rule->algorithm == WEIGHTED) {
 		/* With one count, a DNS query before each connection would put them all on one link. */
 		__u32 turn = __sync_fetch_and_add(&rule->turns[p->kind == KIND_TCP], 1);
 
@@ -148,37 +144,69 @@ __noinline int last_winner_for(const struct packet *p)
 	return contains(links, link) && all_seem_dead(links & better, p->family) ? (int)link : -1;
 }
 
+/* The first of `links` in the rule's order. */
+__noinline int first_in_order(const struct packet *p, __u32 links)
+{
+	const struct rule *rule = p ? rule_of(p) : NULL;
+
+	for (int place = 0; rule && place < MAX_LINKS; place++)
+		if (contains(links, bounded(rule->order[place], MAX_LINKS)))
+			return rule->order[place];
+	return one_of(links, 0);
+}
+
+/* All that can be said of a flow that is not raced without changing anything. */
+struct shortlist {
+	enum basis basis;
+	__u32 links; /* several only for BASIS_DRAW */
+};
+
+static __always_inline struct shortlist only(enum basis basis, __u32 link)
+{
+	return (struct shortlist){ basis, 1 << bounded(link, MAX_LINKS) };
+}
+
+static __always_inline struct shortlist shortlist_for(const struct packet *p, struct site *config,
+						      const struct rule *rule)
+{
+	__u32 links = best_of(config, racing_links(p), p->family), remembered = 0, preferred;
+	int winner;
+
+	if (!links)
+		return (struct shortlist){ BASIS_NO_LINK, 0 };
+	/* A head start means nothing to an algorithm that has no race. UDP follows TCP all the same. */
+	if (rule->affinity != SOFT || p->kind == KIND_UDP || (p->kind == KIND_TCP && is_raced(rule->algorithm)))
+		remembered = links & recall_link(config, &p->address[SOURCE], &p->address[DESTINATION],
+						 rule->affinity);
+	winner = last_winner_for(p);
+	if (remembered && (winner < 0 || !all_seem_dead(remembered, p->family)))
+		return only(BASIS_AFFINITY, one_of(remembered, 0));
+	if (winner >= 0)
+		return only(BASIS_LAST_WINNER, winner);
+	if (rule->algorithm == FAILOVER)
+		return only(BASIS_FAILOVER, first_in_order(p, links));
+	if (!is_raced(rule->algorithm))
+		return (struct shortlist){ BASIS_DRAW, links };
+	preferred = bounded(config->preferred[bounded(p->family, 2)], MAX_LINKS);
+	links = links & p->owner.links ?: links;
+	if (contains(links, preferred))
+		return only(BASIS_PREFERRED, preferred);
+	return only(BASIS_PREFERRED, first_in_order(p, links & ~config->demoted ?: links));
+}
+
 /* The link for traffic that is not raced. Returns -1 when there is none. */
 __noinline int single_link(const struct packet *p)
 {
 	struct site *config = only_entry(&site);
 	const struct rule *rule = p ? rule_of(p) : NULL;
-	__u32 links, habit = 0;
-	int winner;
+	struct shortlist list;
 
 	if (!config || !rule)
 		return -1;
-	links = best_of(config, racing_links(p), p->family);
-	if (!links)
-		return -1;
-	/* A head start means nothing to an algorithm that has no race. UDP follows TCP all the same. */
-	if (rule->affinity != SOFT || p->kind == KIND_UDP || (p->kind == KIND_TCP && is_raced(rule->algorithm)))
-		habit = links & recall_link(config, &p->address[SOURCE], &p->address[DESTINATION],
-					    rule->affinity);
-	winner = last_winner_for(p);
-	if (habit && (winner < 0 || !all_seem_dead(habit, p->family)))
-		return one_of(habit, 0);
-	if (winner >= 0)
-		return winner;
-	if (is_raced(rule->algorithm)) {
-		__u32 preferred = bounded(config->preferred[bounded(p->family, 2)], MAX_LINKS);
-
-		links = links & p->owner.links ?: links;
-		if (contains(links, preferred))
-			return preferred;
-		links = links & ~config->demoted ?: links;
-	}
-	return pick_link(p, links);
+	list = shortlist_for(p, config, rule);
+	if (list.basis == BASIS_DRAW)
+		return pick_link(p, list.links);
+	return list.links ? (int)lowest_bit(list.links) : -1;
 }
 
 /* The links that a SYN is copied to. */
@@ -186,7 +214,7 @@ static __always_inline __u32 entrants_for(const struct packet *syn, __u32 may_co
 {
 	struct site *config = only_entry(&site);
 	const struct rule *rule = rule_of(syn);
-	__u32 links, dead, habit;
+	__u32 links, dead, remembered;
 	int link;
 
 	if (!config || !rule)
@@ -196,9 +224,9 @@ static __always_inline __u32 entrants_for(const struct packet *syn, __u32 may_co
 	if (may_copy && is_raced(rule->algorithm)) {
 		if (rule->affinity == BY_FLOW || rule->affinity == SOFT)
 			return links;
-		habit = recall_link(config, &syn->address[SOURCE], &syn->address[DESTINATION],
+		remembered = recall_link(config, &syn->address[SOURCE], &syn->address[DESTINATION],
 				    rule->affinity);
-		return links & habit & ~dead ? habit | dead : links;
+		return links & remembered & ~dead ? remembered | dead : links;
 	}
 	link = single_link(syn);
 	return link < 0 ? 0 : 1 << bounded(link, MAX_LINKS) | dead;

@@ -5,9 +5,6 @@
 #include "agent.h"
 #include "verdict.h"
 
-/* The identifier of the agent's pings. */
-#define PROBE_ID 9747
-
 /* In jiffies, whatever HZ is: the news only has to be much rarer than packets. */
 #define BETWEEN_DESTINATIONS 4
 #define BETWEEN_REPEATS 1024
@@ -80,7 +77,7 @@ static __noinline void note_sent(const struct packet *p, const struct flow_key *
 		return;
 	hop->told_at = jiffies;
 	hop->told_of = destination;
-	report(TALKING, key, flow);
+	report(DESTINATION_USED, key, flow);
 }
 
 /* Probes pass by the firewall in both directions, so that its rules cannot condemn a link. */

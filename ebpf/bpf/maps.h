@@ -25,16 +25,16 @@ MAP(fragments, LRU_HASH, struct fragment_key, struct fragment, 8192);
 MAP(datagram_races, LRU_HASH, struct datagram_race_key, struct datagram_race, 8192);
 MAP(arrivals, LRU_HASH, struct arrival_key, __u32, 32768);
 MAP(bonded, LRU_HASH, struct arrival_key, struct bonded_flow, 32768);
-MAP(affinities, LRU_HASH, struct pair_key, struct habit, 65536);
+MAP(affinities, LRU_HASH, struct pair_key, struct remembered_link, 65536);
 MAP(odds, LRU_HASH, struct pair_key, struct odds, 16384);
 
 MAP(layout, ARRAY, __u32, __u32, 1);
 MAP(site, ARRAY, __u32, struct site, 1);
 MAP(rules, ARRAY, __u32, struct rulebook, 2);
-MAP(pulse, ARRAY, __u32, struct pulse, 1);
+MAP(pulse, ARRAY, __u32, struct heartbeat, 1);
 MAP(learned, ARRAY, __u32, struct learned, 1);
-MAP(census, ARRAY, __u32, struct census, 1);
-MAP(tallies, PERCPU_ARRAY, __u32, struct tallies, 1);
+MAP(census, ARRAY, __u32, struct flow_counts, 1);
+MAP(tallies, PERCPU_ARRAY, __u32, struct counters, 1);
 
 struct {
 	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
@@ -99,7 +99,7 @@ static __always_inline int insert(void *map, const void *key, const void *value,
 
 #define TALLY(counter)                                         \
 	do {                                                   \
-		struct tallies *counts = only_entry(&tallies); \
+		struct counters *counts = only_entry(&tallies); \
 		if (counts)                                    \
 			counts->counter++;                     \
 	} while (0)

@@ -39,7 +39,7 @@ static __noinline void strand_if_disowned(struct site *site, const struct flow_k
 }
 
 /* Its link still works, so the agent can reset the server too, which would otherwise keep sending. */
-static __noinline void report_if_recalled(struct site *site, const struct packet *p,
+static __noinline void report_if_failing_back(struct site *site, const struct packet *p,
 					  const struct flow_key *key, struct flow *flow)
 {
 	if (!(outranking(site, flow->link, p->family) & flow->choices) ||
@@ -47,7 +47,7 @@ static __noinline void report_if_recalled(struct site *site, const struct packet
 	    (flow->keeps_address && !contains(owner_of(&flow->lan_address).links, flow->link)))
 		return;
 	flow->server_ack = p->seq;
-	report(RECALLED, key, flow);
+	report(FAILED_BACK, key, flow);
 }
 
 static __always_inline int send_on_flow(struct __sk_buff *skb, struct site *site, struct packet *p,
@@ -74,7 +74,7 @@ static __always_inline int send_on_flow(struct __sk_buff *skb, struct site *site
 		to = to_wan(site, p, place, flow);
 	} else if (is_stranded(site, flow, p->family)) {
 		if (flow->state != CLOSED) {
-			report_if_recalled(site, p, &place->key, flow);
+			report_if_failing_back(site, p, &place->key, flow);
 			finish(site, place, flow, true);
 		}
 		return answer_with_reset(skb, p, OUTBOUND, LINK_DOWN);

@@ -3,10 +3,10 @@
  * The datapath's entry points. To follow a connection, read outbound.h and race_start.h for the
  * SYN, inbound.h and race_finish.h for the answers, and then fast_path.h.
  */
+#include "explain.h"
 #include "fast_path.h"
-#include "foresee.h"
+#include "flow_updates.h"
 #include "inbound.h"
-#include "orders.h"
 #include "outbound.h"
 #include "way_to_lan.h"
 
@@ -99,29 +99,30 @@ int wan_xdp(struct xdp_md *ctx)
 /* The rest are never attached: the agent calls them with BPF_PROG_TEST_RUN. */
 
 SEC("classifier")
-int obey(struct __sk_buff *skb)
+int update_flows(struct __sk_buff *skb)
 {
-	struct order order;
+	struct flow_update update;
 
-	for (__u32 index = 0; index < MAX_ORDERS; index++) {
-		if (LOAD(skb, ETH_HLEN + index * sizeof(order), order))
+	for (__u32 index = 0; index < MAX_FLOW_UPDATES; index++) {
+		if (LOAD(skb, ETH_HLEN + index * sizeof(update), update))
 			break;
-		obey_order(&order);
+		update_flow(&update);
 	}
 	return TC_ACT_OK;
 }
 
-/* Overwrites the packet with its forecast. */
+/* Overwrites the packet with its `link_choice`. */
 SEC("classifier")
-int foresee(struct __sk_buff *skb)
+int explain(struct __sk_buff *skb)
 {
 	struct packet p = { .family = family_of(skb), .ip_at = ETH_HLEN };
-	struct forecast forecast = {};
+	struct link_choice choice = {};
 
 	if (parse(skb, &p) != PARSED)
 		return TC_ACT_SHOT;
+	p.owner = owner_of(&p.address[SOURCE]);
 	find_rule(skb, &p);
-	if (make_forecast(&p, &forecast) || bpf_skb_store_bytes(skb, 0, &forecast, sizeof(forecast), 0))
+	if (explain_choice(&p, &choice) || bpf_skb_store_bytes(skb, 0, &choice, sizeof(choice), 0))
 		return TC_ACT_SHOT;
 	return TC_ACT_OK;
 }

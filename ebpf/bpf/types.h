@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* What the datapath shares with the agent. common/ mirrors it, and a test compares the two. */
+/* What the datapath shares with the agent. common/ generates its Rust types from this file. */
 #pragma once
 
 #include <linux/types.h>
@@ -13,6 +13,15 @@
 #define NO_LAN 0xff
 #define BOND_CLASSES 4
 #define MAX_HUB_ADDRESSES 32
+#define MAX_FLOW_UPDATES 64 /* in one call */
+#define DNS_PORT 53
+#define PROBE_ID 9747 /* the identifier of the agent's pings */
+
+/* A resolver's answer can take many round trips of its own, where a SYN-ACK takes one. */
+#define REFUSAL_WAIT_FACTOR 8
+
+/* A bit for each link. */
+typedef __u8 link_set;
 
 enum family { IPV4, IPV6 };
 enum direction { OUTBOUND, INBOUND };
@@ -79,7 +88,7 @@ struct flow {
 	__u32 server_ack;
 	__u8 lan_mac[6];
 	__u8 awaits_loss; /* the agent wants to hear of the next one */
-	__u8 choices;     /* its rule's links; it leaves for any of them that outranks its own */
+	link_set choices;     /* its rule's links; it leaves for any of them that outranks its own */
 	__u32 last_seen; /* seconds of CLOCK_MONOTONIC */
 	__u32 client_isn;
 	__u16 syn_payload;
@@ -105,17 +114,17 @@ struct cached_flow {
 #define NO_WINNER 0xffffffff
 #define ALL_REFUSED 0xfffffffe
 
-/* The words are 32 bits wide because atomics are. Sets of links are bit masks. */
+/* The sets of links that change are 32 bits wide, because atomics are. */
 struct race {
 	__u64 started_ns;
 	__u64 first_refusal_ns;
 	__u32 winner;
 	__u32 answered;
 	__u32 refused;
-	__u8 entrants;
-	__u8 owners;        /* the links on which the source stays as it is */
+	link_set entrants;
+	link_set owners;        /* the links on which the source stays as it is */
 	__u8 retransmitted; /* so an answer times nothing (Karn's rule) */
-	__u8 picked;        /* the entrants that were believed to work when it began */
+	link_set picked;        /* the entrants that were believed to work when it began */
 };
 
 /* A flow that is not established yet, or no longer. */
@@ -140,8 +149,8 @@ struct datagram_race {
 	__u32 answered;
 	__u32 refused;
 	__u32 subject; /* a hash of what an answer must repeat: the question, or the connection ID */
-	__u8 entrants;
-	__u8 owners;
+	link_set entrants;
+	link_set owners;
 	__u8 unused[6];
 };
 
@@ -156,7 +165,7 @@ struct mapping {
 	struct address lan_address;
 	__u16 lan_port;
 	__u8 link;
-	__u8 choices; /* as in a flow */
+	link_set choices; /* as in a flow */
 	__u32 last_seen;
 };
 
@@ -166,7 +175,7 @@ struct pair_key {
 	struct address destination;
 };
 
-struct habit {
+struct remembered_link {
 	__u32 last_seen;
 	__u8 link;
 	enum affinity affinity;
@@ -215,7 +224,7 @@ struct prefix {
 };
 
 struct owner {
-	__u8 links;
+	link_set links;
 	__u8 is_link_address; /* and not merely inside a prefix routed to the link */
 };
 
@@ -264,19 +273,19 @@ struct site {
 	__u32 refusal_wait_ms;
 	struct timeouts timeouts;
 	__u32 route_mtu[2];
-	__u8 usable[2];  /* links with carrier, address and gateway */
-	__u8 healthy[2]; /* usable links that are believed to reach the Internet */
+	link_set usable[2];  /* links with carrier, address and gateway */
+	link_set healthy[2]; /* usable links that are believed to reach the Internet */
 	__u8 preferred[2];
-	__u8 shunned[2]; /* draining links, while another one works */
-	__u8 benched[2]; /* links kept out of races: degraded, or flapping */
-	__u8 draining;   /* as the operator asked; kept here to outlive the agent */
-	__u8 watched;    /* links whose ingress has another program, which must see every packet */
+	link_set shunned[2]; /* draining links, while another one works */
+	link_set benched[2]; /* links kept out of races: degraded, or flapping */
+	link_set draining;   /* as the operator asked; kept here to outlive the agent */
+	link_set watched;    /* links whose ingress has another program, which must see every packet */
 	__u8 frozen;     /* `flows` is being copied, so nothing may enter it */
 	__u8 rulebook;   /* the entry of `rules` in force; the agent writes to the other */
 	__u8 measuring;  /* an algorithm learns from the flows' progress */
-	__u8 demoted;    /* links that `adaptive` has found to carry little or nothing */
-	__u8 outranking[2][MAX_LINKS];    /* by link: the working links of better tiers */
-	__u8 less_handicapped[MAX_LINKS]; /* by link: those with a smaller fixed handicap */
+	link_set demoted;    /* links that `adaptive` has found to carry little or nothing */
+	link_set outranking[2][MAX_LINKS];    /* by link: the working links of better tiers */
+	link_set less_handicapped[MAX_LINKS]; /* by link: those with a smaller fixed handicap */
 	__u16 weights[MAX_LINKS];
 	__u8 raced_protocols; /* a set of `enum raced_protocol` */
 	__u8 unused[3];
@@ -313,7 +322,7 @@ struct rule_set {
 
 /* What a rule does. What it matches is in `matches`. */
 struct rule {
-	__u8 links;
+	link_set links;
 	__u8 falls_back;
 	enum algorithm algorithm;
 	enum affinity affinity;
@@ -329,7 +338,7 @@ struct rulebook {
 	struct rule rules[MAX_RULES];
 };
 
-struct pulse {
+struct heartbeat {
 	__u64 heartbeat_ns;
 	__u64 resets_sent[MAX_LINKS]; /* by the agent; kept here to outlive it */
 };
@@ -354,12 +363,15 @@ struct learned {
 	__u8 unused[6];
 };
 
-struct census {
+struct flow_counts {
 	__u64 created;
 	__u64 removed;
 };
 
-/* Why a packet was dropped, or handed to the kernel untranslated. Only ever append. */
+/*
+ * Why a packet was dropped, or handed to the kernel untranslated. Only ever append. In lower case,
+ * these are the labels in `status` and the metrics.
+ */
 enum reason {
 	TRUNCATED,
 	MALFORMED,
@@ -381,7 +393,7 @@ enum reason {
 	BOND_DOWN,
 };
 
-struct tallies {
+struct counters {
 	__u64 xdp_packets;
 	__u64 tc_packets;
 	__u64 races;
@@ -400,7 +412,7 @@ enum event_kind {
 	REFUSED, /* a held refusal's frame follows the event */
 	WANTS_OFFLOAD,
 	ENDED,
-	TALKING,        /* a destination that the LAN is using, and so may be probed */
+	DESTINATION_USED, /* the LAN is talking to it, so it may be probed */
 	PROBE_ANSWERED, /* client_isn holds the ping's sequence number */
 	EARLY_FRAGMENT, /* it came before its first; its frame follows, and client_isn holds its ID */
 	FIRST_FRAGMENT, /* that datagram's first has been translated */
@@ -408,7 +420,7 @@ enum event_kind {
 	PROGRESSED,     /* these three come only while `measuring` */
 	SAW_LOSS,
 	FINISHED,
-	RECALLED,         /* a flow left a standby link; server_ack is what its server expects next */
+	FAILED_BACK,      /* a flow left a standby link; server_ack is what its server expects next */
 	DATAGRAM_REFUSED, /* a held refusal of a DNS query or a QUIC Initial; its frame follows */
 } __attribute__((packed));
 
@@ -423,35 +435,54 @@ struct event {
 	__u16 lan_port;
 	enum event_kind kind;
 	__u8 link;
-	__u8 entrants;
-	__u8 owners;
-	__u8 refused;
-	__u8 answered;
-	__u8 favourite; /* a set: for HELD the link that the affinity remembers, else `picked` */
+	link_set entrants;
+	link_set owners;
+	link_set refused;
+	link_set answered;
+	link_set favourite; /* for HELD the link that the affinity remembers, else `picked` */
 	enum algorithm algorithm;
 	enum affinity affinity;
-	__u8 choices;
+	link_set choices;
 };
 
-/* What the `foresee` program finds for a packet. All but the first are sets of links. */
-struct forecast {
+/* What settles a new flow's links. */
+enum basis {
+	BASIS_NO_LINK,
+	BASIS_OWN_ADDRESS,
+	BASIS_ONLY_LINK,
+	BASIS_RACE,
+	BASIS_DNS_RACE,
+	BASIS_AFFINITY,
+	BASIS_LAST_WINNER, /* only while the agent is away */
+	BASIS_PREFERRED,
+	BASIS_FAILOVER,
+	BASIS_DRAW, /* the algorithm draws one of several links */
+	BASIS_BOND,
+	BASIS_CONFINED_TO_BOND,
+} __attribute__((packed));
+
+/* What the `explain` program finds for a flow's first packet. */
+struct link_choice {
 	__u32 rule;
-	__u8 permitted;
-	__u8 racing;
-	__u8 best;
-	__u8 remembered;
+	enum basis basis;
+	link_set links;      /* those that the flow may end up on */
+	link_set eligible;   /* those that its rule, the tiers and the links' health leave */
+	link_set remembered; /* by its affinity */
+	__u8 offered_to_bond;
+	__u8 is_for_hub;
+	__u8 unused[2];
 };
 
-enum order_kind {
+enum update_kind {
 	OFFLOAD,
 	EXPIRE,
-	WRITE_OFF, /* takes flows that the map evicted off the census */
+	WRITE_OFF, /* counts flows that the map evicted as removed */
 	STRAND,    /* ends a TCP flow as if its link had been given up */
 };
 
-/* The agent changes flows through the datapath, which looks at the entry again first. */
-struct order {
+/* The agent changes flows through the datapath, which first checks that the entry is as expected. */
+struct flow_update {
 	struct flow_key key;
-	enum order_kind kind;
-	__u32 witness; /* OFFLOAD, STRAND: the client_isn. EXPIRE: the last_seen. WRITE_OFF: how many. */
+	enum update_kind kind;
+	__u32 expected; /* OFFLOAD, STRAND: the client_isn. EXPIRE: the last_seen. WRITE_OFF: how many. */
 };

@@ -5,12 +5,13 @@ use std::path::Path;
 use synrace_bond::Mode;
 use synrace_common::Family;
 
-use super::Router;
-use super::finding::{Finding, Severity};
-use crate::config::{Bond, Fallback, Protocol, Rule, Via};
-use crate::decide::expiry::DNS_PORT;
-use crate::install::bond_devices::NAMES;
-use crate::install::{routing, tun};
+use super::finding::{Finding, Severity, failure};
+use super::router::Router;
+use crate::config::bond::Bond;
+use synrace_common::DNS_PORT;
+use synrace_core::config::{Fallback, Protocol, Rule, Via};
+use synrace_core::names::BOND_DEVICES;
+use synrace_core::names::router_source;
 
 pub fn key(bond: &Bond) -> Finding {
     match bond.settings() {
@@ -18,15 +19,15 @@ pub fn key(bond: &Bond) -> Finding {
             "this router's key is {}; the hub needs it in a [[hub.peer]]",
             settings.key.public()
         )),
-        Err(error) => super::failure(&error),
+        Err(error) => failure(&error),
     }
 }
 
 pub fn devices(router: Router, tun_node: &Path) -> Vec<Finding> {
-    let taken = (NAMES
+    let taken = (BOND_DEVICES
         .iter()
         .filter_map(|name| router.network.interface(name)))
-    .filter(|interface| !tun::is_tun(interface))
+    .filter(|interface| !interface.is_tun())
     .map(|interface| {
         let name = &interface.name;
         Severity::Error.says(format!(
@@ -86,7 +87,7 @@ pub fn reachability(router: Router, bond: &Bond) -> Vec<Finding> {
 
 /// A hub that has only a name cannot be found while the queries for it wait for the bond.
 fn own_dns(rules: &[Rule]) -> Option<Finding> {
-    let own = Family::ALL.map(routing::router_source);
+    let own = Family::ALL.map(router_source);
     let may_match = |rule: &Rule| {
         (rule.source).is_none_or(|net| own.iter().any(|address| net.0.contains(address)))
             && rule
@@ -111,18 +112,21 @@ fn own_dns(rules: &[Rule]) -> Option<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{Config, bond_section};
-    use crate::decide::links::{self, tests::network};
+    use crate::config::bond::tests::section;
+    use synrace_core::config::Config;
+    use synrace_core::links;
+    use synrace_net::example::network;
 
     fn complaints(hub: &str, rules: &str) -> String {
-        let config: Config = toml::from_str(&(bond_section(hub) + rules)).unwrap();
+        let text = section(hub) + rules;
+        let config: Config = toml::from_str(&text).unwrap();
         let network = &network(1);
         let router = Router {
             config: &config,
             network,
             links: &links::discover(&config, network, &Default::default()),
         };
-        let findings = reachability(router, config.bond.as_ref().unwrap());
+        let findings = reachability(router, &Bond::parse(&text).unwrap().unwrap());
         findings.iter().map(Finding::to_string).collect()
     }
 
@@ -138,8 +142,8 @@ mod tests {
     #[test]
     fn only_a_proxy_needs_namespaces() {
         let finding = |mode: &str, limit| {
-            let config: Config = toml::from_str(&(bond_section("'hub:1'") + mode)).unwrap();
-            namespaces(&config.bond.unwrap(), |_| Some(limit))
+            let bond = Bond::parse(&(section("'hub:1'") + mode));
+            namespaces(&bond.unwrap().unwrap(), |_| Some(limit))
         };
         assert!(finding("mode = 'proxy'", 0).is_some());
         assert_eq!(finding("mode = 'proxy'", 1).or(finding("", 0)), None);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::report::printable;
+use crate::report::text::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
@@ -55,4 +55,8 @@ impl fmt::Display for Finding {
         writeln!(f, "{label:9}{}", printable(&self.text))?;
         (self.snippet.iter()).try_for_each(|line| writeln!(f, "{:11}{}", "", printable(line)))
     }
+}
+
+pub fn failure(error: &anyhow::Error) -> Finding {
+    Severity::Error.says(format!("{error:#}"))
 }

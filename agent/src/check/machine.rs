@@ -3,10 +3,10 @@
 use ipnet::IpNet;
 use synrace_common::Family;
 
-use super::Router;
 use super::finding::{Finding, Severity};
-use crate::decide::links::Link;
-use crate::kernel::network::MAIN_TABLE;
+use super::router::Router;
+use synrace_core::links::Link;
+use synrace_net::MAIN_TABLE;
 
 type Sysctls<'a> = &'a dyn Fn(&str) -> Option<u64>;
 
@@ -171,9 +171,10 @@ fn conntrack(router: Router, sysctl: Sysctls) -> Vec<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{Config, Wan};
-    use crate::decide::links::{self, tests::network};
-    use crate::kernel::network::Network;
+    use synrace_core::config::{Config, Wan};
+    use synrace_core::links;
+    use synrace_net::Network;
+    use synrace_net::example::network;
 
     fn complaints(config: &Config, network: &Network, sysctls: &[(&str, u64)]) -> String {
         let links = &links::discover(config, network, &Default::default());

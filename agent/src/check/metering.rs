@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use super::Router;
 use super::finding::{Finding, Severity};
+use super::router::Router;
 use crate::quota_file;
 
 /// Modems' drivers, and those by which phones share their connection. `cdc_ether` and `cdc_ncm` also

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use synrace_bond::{Mode, PublicKey, RouterSettings, Scheduler};
 
-use crate::key_file;
+use super::key_file;
 
 const MAX_HUBS: usize = 8;
 
@@ -63,6 +63,15 @@ fn is_endpoint(text: &str) -> bool {
 }
 
 impl Bond {
+    /// Picks the section out of the whole configuration file.
+    pub fn parse(file: &str) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct File {
+            bond: Option<Bond>,
+        }
+        Ok(synrace_core::config::parse::<File>(file)?.bond)
+    }
+
     /// Reads the key file, which takes the privileges that loading the configuration does not.
     pub fn settings(&self) -> Result<RouterSettings> {
         let key = key_file::read(&self.key_file)?;
@@ -88,7 +97,8 @@ impl Bond {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::report::bond::tests::KEY;
+
+    const KEY: &str = "11qYAYKxCrfVS/7TyWQHOg7hcvPapiMlrwIaaPcHURo=";
 
     pub fn section(hub: &str) -> String {
         format!("[bond]\nhub = {hub}\nhub_key = '{KEY}'\nkey_file = '/absent'\n")
@@ -122,10 +132,20 @@ pub mod tests {
     }
 
     #[test]
+    fn mistakes_are_refused_with_their_line() {
+        let complaint = |text: &str| Bond::parse(text).unwrap_err().to_string();
+        let bond = |hub, keys| complaint(&(section(hub) + keys));
+        assert!(complaint("[bond]\nhub = 'hub:1'").contains("missing field `hub_key`"));
+        assert!(complaint("[bond]\nhub_key = '...'").starts_with("line 2: a key is 44"));
+        assert!(bond("[]", "").starts_with("line 2: hub is"));
+        assert!(bond("['hub:1', 'hub']", "").starts_with("line 2: \"hub\" is not"));
+        assert!(bond("'hub:1'", "scheduler = 'best'").contains("`round-robin`"));
+    }
+
+    #[test]
     fn the_hubs_key_is_not_our_own() {
         let folder = tempfile::tempdir().unwrap();
-        let config: crate::config::Config = toml::from_str(&section("'hub:1'")).unwrap();
-        let mut bond = config.bond.unwrap();
+        let mut bond = Bond::parse(&section("'hub:1'")).unwrap().unwrap();
         bond.key_file = folder.path().join("key");
         let own = key_file::create(&bond.key_file).unwrap();
         assert_eq!(bond.settings().unwrap().scheduler, Scheduler::Htmt);

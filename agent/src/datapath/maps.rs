@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::lpm_trie::Key;
@@ -10,12 +11,14 @@ use aya::maps::{Array, HashMap, IterableMap, LpmTrie, Map, MapData, PerCpuArray}
 use bytemuck::Pod;
 use ipnet::IpNet;
 use synrace_common::{
-    Address, ArrivalKey, BondedFlow, Census, Flow, FlowKey, LAYOUT_VERSION, Learned, MatchKey,
-    Matches, Odds, Owner, PairKey, Pattern, Pulse, Rule, RuleSet, Rulebook, Site, Tallies,
-    Transient,
+    Address, ArrivalKey, BondedFlow, Counters, Flow, FlowCounts, FlowKey, LAYOUT_VERSION, MatchKey,
+    Matches, Owner, Pattern, Rule, RuleSet, Rulebook, Site, Transient,
 };
+use synrace_linux::clock;
 
 use super::syscall::{Cursor, lookup_batch};
+
+pub const FLOWS_PIN: &str = "flows";
 
 /// Entries read in one call: about 100 KB, and a fraction of a millisecond.
 const BATCH: usize = 1024;
@@ -54,10 +57,11 @@ impl<T: Pod> Cell<T> {
     }
 }
 
-pub struct FlowMap<K: Pod, V: Pod>(HashMap<MapData, Plain<K>, Plain<V>>);
+/// A hash map.
+pub struct Table<K: Pod, V: Pod>(HashMap<MapData, Plain<K>, Plain<V>>);
 
-impl<K: Pod, V: Pod> FlowMap<K, V> {
-    fn open(pin_dir: &Path, name: &str) -> Result<Self> {
+impl<K: Pod, V: Pod> Table<K, V> {
+    pub fn open(pin_dir: &Path, name: &str) -> Result<Self> {
         open(pin_dir, name).map(Self)
     }
 
@@ -69,22 +73,22 @@ impl<K: Pod, V: Pod> FlowMap<K, V> {
         Ok(self.0.insert(Plain(key), Plain(value), 0)?)
     }
 
-    /// The datapath may have removed it first.
-    pub fn remove(&mut self, key: K) {
-        let _ = self.0.remove(&Plain(key));
-    }
-
     pub fn next_batch(&self, cursor: &mut Cursor) -> Result<Vec<(K, V)>> {
         let fd = self.0.map().fd().as_fd();
         // SAFETY: aya compared the sizes of `K` and `V` with the map's when it was opened.
         unsafe { lookup_batch(fd, cursor, BATCH) }.context("cannot read the flow table")
     }
 
-    pub fn clear(&mut self) -> Result<()> {
+    pub fn retain(&mut self, keep: impl Fn(&K) -> bool) -> Result<()> {
         let mut cursor = Cursor::Start;
         while !matches!(cursor, Cursor::End) {
-            for (key, _) in self.next_batch(&mut cursor)? {
-                self.remove(key);
+            for (key, _) in self
+                .next_batch(&mut cursor)?
+                .iter()
+                .filter(|(key, _)| !keep(key))
+            {
+                // The datapath may have removed it first.
+                let _ = self.0.remove(&Plain(*key));
             }
         }
         Ok(())
@@ -102,18 +106,15 @@ impl<K: Pod, V: Pod> FlowMap<K, V> {
 }
 
 pub struct Maps {
-    pub flows: FlowMap<FlowKey, Flow>,
-    pub transients: FlowMap<FlowKey, Transient>,
-    pub bonded: FlowMap<ArrivalKey, BondedFlow>,
+    pub flows: Table<FlowKey, Flow>,
+    pub transients: Table<FlowKey, Transient>,
+    pub bonded: Table<ArrivalKey, BondedFlow>,
     pub site: Cell<Site>,
-    pub pulse: Cell<Pulse>,
-    pub learned: Cell<Learned>,
-    pub census: Cell<Census>,
-    tallies: PerCpuArray<MapData, Plain<Tallies>>,
+    pub flow_counts: Cell<FlowCounts>,
+    counters: PerCpuArray<MapData, Plain<Counters>>,
     owners: LpmTrie<MapData, [u8; 16], Plain<Owner>>,
     rules: Array<MapData, Plain<Rulebook>>,
     matches: LpmTrie<MapData, [u8; 20], Plain<RuleSet>>,
-    odds: HashMap<MapData, Plain<PairKey>, Plain<Odds>>,
 }
 
 /// Whether a complete set of maps is pinned. One of another layout is an error.
@@ -131,27 +132,34 @@ pub fn are_pinned(pin_dir: &Path) -> Result<bool> {
     Ok(version != 0)
 }
 
+/// What the datapath holds, if there is one.
+pub fn installed_site(pin_dir: &Path) -> Result<Option<Site>> {
+    (are_pinned(pin_dir)?.then(|| Cell::open(pin_dir, "site")?.get())).transpose()
+}
+
+/// In whole seconds.
+pub fn lease_of(site: &Site) -> Duration {
+    Duration::from_secs_f64((clock::jiffy() * site.lease_jiffies).as_secs_f64().round())
+}
+
 impl Maps {
     pub fn open(pin_dir: &Path, flows_pin: &str) -> Result<Self> {
         Ok(Self {
-            flows: FlowMap::open(pin_dir, flows_pin)?,
-            transients: FlowMap::open(pin_dir, "transients")?,
-            bonded: FlowMap::open(pin_dir, "bonded")?,
+            flows: Table::open(pin_dir, flows_pin)?,
+            transients: Table::open(pin_dir, "transients")?,
+            bonded: Table::open(pin_dir, "bonded")?,
             site: Cell::open(pin_dir, "site")?,
-            pulse: Cell::open(pin_dir, "pulse")?,
-            learned: Cell::open(pin_dir, "learned")?,
-            census: Cell::open(pin_dir, "census")?,
-            tallies: open(pin_dir, "tallies")?,
+            flow_counts: Cell::open(pin_dir, "census")?,
+            counters: open(pin_dir, "tallies")?,
             owners: open(pin_dir, "owners")?,
             rules: open(pin_dir, "rules")?,
             matches: open(pin_dir, "matches")?,
-            odds: open(pin_dir, "odds")?,
         })
     }
 
-    pub fn tallies(&self) -> Result<Tallies> {
-        let per_cpu = self.tallies.get(&0, 0)?;
-        Ok(Tallies::total(per_cpu.iter().map(|tallies| tallies.0)))
+    pub fn counters(&self) -> Result<Counters> {
+        let per_cpu = self.counters.get(&0, 0)?;
+        Ok(Counters::total(per_cpu.iter().map(|counters| counters.0)))
     }
 
     /// Fills the rulebook that is not in force.
@@ -168,10 +176,6 @@ impl Maps {
         }
         let rulebook = Rulebook::new(matches.fields(), rules.iter().map(|(_, rule)| *rule));
         Ok(self.rules.set(book.into(), Plain(rulebook), 0)?)
-    }
-
-    pub fn set_odds(&mut self, pair: PairKey, odds: Odds) -> Result<()> {
-        Ok(self.odds.insert(Plain(pair), Plain(odds), 0)?)
     }
 
     pub fn add_owners(&mut self, owners: &BTreeMap<IpNet, Owner>) -> Result<()> {

@@ -10,6 +10,7 @@ use std::ptr;
 use bytemuck::Pod;
 
 const BPF_OBJ_GET: libc::c_long = 7;
+const BPF_PROG_TEST_RUN: libc::c_long = 10;
 const BPF_OBJ_GET_INFO_BY_FD: libc::c_long = 15;
 const BPF_PROG_QUERY: libc::c_long = 16;
 const BPF_MAP_LOOKUP_BATCH: libc::c_long = 24;
@@ -28,6 +29,41 @@ unsafe fn bpf<T>(command: libc::c_long, attributes: &mut T) -> io::Result<i32> {
         )
     };
     Ok(nix::Error::result(outcome)? as i32)
+}
+
+/// Runs a program on `packet`, and returns its verdict. Unlike aya's, this needs only a descriptor.
+pub fn test_run(
+    program: BorrowedFd,
+    packet: &[u8],
+    context: &[u32],
+    answer: &mut [u8],
+) -> io::Result<u32> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct Run {
+        program: i32,
+        verdict: u32,
+        packet_sizes: [u32; 2],
+        packets: [u64; 2],
+        repeat_and_duration: [u32; 2],
+        context_sizes: [u32; 2],
+        context: u64,
+    }
+    // The kernel takes an address of 0 for a buffer that is not given.
+    let unless_empty = |length: usize, address: u64| if length == 0 { 0 } else { address };
+    let mut run = Run {
+        program: program.as_raw_fd(),
+        packet_sizes: [packet.len() as u32, answer.len() as u32],
+        packets: [
+            packet.as_ptr() as u64,
+            unless_empty(answer.len(), answer.as_mut_ptr() as u64),
+        ],
+        context_sizes: [size_of_val(context) as u32, 0],
+        context: unless_empty(context.len(), context.as_ptr() as u64),
+        ..Run::default()
+    };
+    // SAFETY: each buffer outlives the call and has the size given, and only `answer` is written to.
+    unsafe { bpf(BPF_PROG_TEST_RUN, &mut run) }.map(|_| run.verdict)
 }
 
 /// Where a walk through a hash map has got to.

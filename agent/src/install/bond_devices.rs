@@ -4,18 +4,16 @@
 use std::io;
 
 use anyhow::{Context, Result, anyhow};
-use synrace_bond::Device;
+use synrace_bond::{DEVICE_MTU, Device};
+use synrace_core::names::BOND_DEVICES;
+use synrace_linux::tun;
 
-use super::{routing, tun};
-use crate::kernel::netlink::Netlink;
-use crate::kernel::network::{Interface, Network};
-
-/// By class.
-pub const NAMES: [&str; synrace_common::BOND_CLASSES] =
-    ["synrace0", "synrace1", "synrace2", "synrace3"];
+use super::routing;
+use synrace_linux::netlink::Netlink;
+use synrace_net::{Interface, Network};
 
 pub fn open(class: usize) -> Result<Device> {
-    let name = NAMES[class];
+    let name = BOND_DEVICES[class];
     let opened = Device::open(name).and_then(|device| device.persist().map(|()| device));
     opened.map_err(|error| {
         anyhow!(
@@ -28,13 +26,13 @@ pub fn open(class: usize) -> Result<Device> {
 pub fn prepare(netlink: &mut Netlink, device: &Interface) -> Result<()> {
     // Without an IPv4 address it would fail even the loose reverse-path check.
     (routing::lend_source_address(netlink, device.index).map_err(Into::into))
-        .and_then(|()| tun::prepare(netlink, device))
+        .and_then(|()| tun::prepare(netlink, device, DEVICE_MTU))
         .with_context(|| format!("cannot set up {}", device.name))
 }
 
 pub fn keep_only(netlink: &mut Netlink, network: &Network, classes: &[usize]) -> io::Result<()> {
-    (0..NAMES.len())
+    (0..BOND_DEVICES.len())
         .filter(|class| !classes.contains(class))
-        .filter_map(|class| network.interface(NAMES[class]))
+        .filter_map(|class| network.interface(BOND_DEVICES[class]))
         .try_for_each(|device| tun::remove(netlink, device))
 }

@@ -2,40 +2,42 @@
 //! starting, adopting and repairing are the same thing.
 
 pub mod bond_devices;
-mod clsact;
-pub mod hooks;
-pub mod nat_chain;
+pub mod ip_rules;
+pub mod nat_table;
 pub mod routing;
-pub mod rules;
 pub mod sysctls;
-pub mod tun;
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use netlink_sys::protocols::NETLINK_ROUTE;
 use synrace_common::{Flow, FlowKey, FlowState};
+use synrace_core::names::ROUTING_TABLE;
+use synrace_linux::conntrack::Conntrack;
+use synrace_linux::files::remove_if_present;
+use synrace_linux::netlink::Netlink;
+use synrace_linux::network;
+use synrace_linux::nftables::Table;
+use synrace_net::Network;
 
-use crate::datapath::maps::{self, Maps};
-use crate::datapath::{self, FLOWS_PIN};
-use crate::folders::{Folders, remove_if_present};
-use crate::kernel::conntrack::Conntrack;
-use crate::kernel::netlink::Netlink;
-use crate::kernel::network::Network;
+use crate::datapath::maps::{self, FLOWS_PIN, Maps};
+use crate::datapath::{self, hooks};
+use crate::folders::Folders;
 
 pub fn remove_all(folders: &Folders) -> Result<()> {
-    let mut netlink = Netlink::open(NETLINK_ROUTE)?;
+    let mut netlink = Netlink::route()?;
     // Routes go first: without the hooks, they lead nowhere.
     routing::remove(&mut netlink).context("cannot remove synrace's routes")?;
     [
-        nat_chain::remove().context("cannot remove synrace's nftables table"),
+        Table::named(nat_table::NAME)
+            .remove()
+            .context("cannot remove synrace's nftables table"),
         release_flows(&folders.pin_dir).context("cannot delete the flows' conntrack entries"),
-        hooks::remove_all(&mut netlink, &folders.hooks()),
-        (Network::read(&mut netlink))
+        hooks::remove_all(&folders.hooks()),
+        (network::read(&mut netlink))
             .and_then(|network| bond_devices::keep_only(&mut netlink, &network, &[]))
             .context("cannot remove the bond's device"),
         datapath::unpin_maps(&folders.pin_dir),
-        sysctls::restore(&folders.saved_sysctls()),
+        synrace_linux::sysctls::restore(&folders.saved_sysctls()),
         remove_if_present(&folders.socket()),
     ]
     .into_iter()
@@ -64,10 +66,10 @@ fn release_flows(pin_dir: &Path) -> Result<()> {
 /// Routes are shared by all agents in a network namespace, whatever their folders.
 pub fn require_absence(network: &Network) -> Result<()> {
     ensure!(
-        (network.default_routes.iter()).all(|route| route.table != routing::TABLE),
+        (network.default_routes.iter()).all(|route| route.table != ROUTING_TABLE),
         "routing table {} is in use, probably by a synrace with another --pin-dir; give this one \
          the same, or run `synrace down` first",
-        routing::TABLE
+        ROUTING_TABLE
     );
     Ok(())
 }

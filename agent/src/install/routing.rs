@@ -5,7 +5,7 @@
 //! resolved, and its source address, which the router's own connections get, belongs to no link.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage as Rtnl;
@@ -13,49 +13,22 @@ use netlink_packet_route::address::{
     AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope, CacheInfo,
 };
 use netlink_packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
+    NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
 };
 use netlink_packet_route::route::{
-    RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteProtocol, RouteType,
+    RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType,
 };
 use synrace_common::{Family, MADE_UP_HOP_MAC};
 
-use super::rules::{self, Exceptions};
-use crate::kernel::netlink::{Netlink, tolerate};
-use crate::kernel::network::{DefaultRoute, Network, address_family};
-
-pub const TABLE: u32 = 9747;
-/// Marks our routes and rules.
-pub const PROTOCOL: RouteProtocol = RouteProtocol::Other(97);
+use super::ip_rules::{self, Exceptions};
+use synrace_core::names::{ROUTING_TABLE, made_up_hop, router_source};
+use synrace_core::routes::Route;
+use synrace_linux::netlink::{Netlink, tolerate};
+use synrace_linux::network::{self, PROTOCOL, address_family, is_neighbour, neighbour_address};
+use synrace_net::{DefaultRoute, Network};
 
 const LOOPBACK_INDEX: u32 = 1;
 const LOCK_MTU: u32 = 1 << 2;
-
-pub fn made_up_hop(family: Family) -> IpAddr {
-    match family {
-        Family::V4 => Ipv4Addr::new(169, 254, 97, 46).into(),
-        Family::V6 => Ipv6Addr::new(0xfe80, 0, 0, 0, 0x7379, 0x6e72, 0x6163, 0x6500).into(),
-    }
-}
-
-pub fn router_source(family: Family) -> IpAddr {
-    match family {
-        Family::V4 => Ipv4Addr::new(169, 254, 97, 47).into(),
-        Family::V6 => Ipv6Addr::new(0xfd73, 0x796e, 0x7261, 0x6365, 0, 0, 0, 1).into(),
-    }
-}
-
-/// One of our default routes.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Route {
-    pub family: Family,
-    pub ifindex: u32,
-    pub metric: u32,
-    pub mtu: u32,
-    pub has_ethernet: bool,
-    /// The real one.
-    pub gateway: Option<IpAddr>,
-}
 
 /// Goes on past a route that fails, since the other links still need theirs.
 pub fn ensure(
@@ -65,7 +38,7 @@ pub fn ensure(
     exceptions: &Exceptions,
 ) -> io::Result<()> {
     let present: Vec<_> = (network.default_routes.iter())
-        .filter(|route| route.table == TABLE)
+        .filter(|route| route.table == ROUTING_TABLE)
         .collect();
     let hops = made_up_neighbours(netlink)?;
     let mut outcome = Ok(());
@@ -84,7 +57,7 @@ pub fn ensure(
     }
     for family in Family::ALL {
         if wanted.iter().any(|route| route.family == family) {
-            rules::ensure(netlink, family, exceptions)?;
+            ip_rules::ensure(netlink, family, exceptions)?;
         }
     }
     outcome
@@ -92,9 +65,9 @@ pub fn ensure(
 
 pub fn remove(netlink: &mut Netlink) -> io::Result<()> {
     for family in Family::ALL {
-        rules::remove(netlink, family)?;
+        ip_rules::remove(netlink, family)?;
     }
-    let network = Network::read(netlink)?;
+    let network = network::read(netlink)?;
     ensure(netlink, &network, &[], &Exceptions::default())?;
     for family in Family::ALL {
         let absent = [
@@ -112,7 +85,7 @@ pub fn remove(netlink: &mut Netlink) -> io::Result<()> {
 /// Removes the routes through interfaces that are about to lose their hooks.
 pub fn leave(netlink: &mut Netlink, network: &Network, staying: &[u32]) -> io::Result<()> {
     (network.default_routes.iter())
-        .filter(|route| route.table == TABLE && !staying.contains(&route.ifindex))
+        .filter(|route| route.table == ROUTING_TABLE && !staying.contains(&route.ifindex))
         .try_for_each(|route| delete_route(netlink, route))
 }
 
@@ -156,7 +129,7 @@ fn add(
     }
     let installed = DefaultRoute {
         family: route.family,
-        table: TABLE,
+        table: ROUTING_TABLE,
         ifindex: route.ifindex,
         metric: route.metric,
         gateway: Some(made_up_hop(route.family)),
@@ -187,7 +160,7 @@ fn route_message(route: &DefaultRoute) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header.address_family = address_family(route.family);
     message.attributes = vec![
-        RouteAttribute::Table(TABLE),
+        RouteAttribute::Table(ROUTING_TABLE),
         RouteAttribute::Oif(route.ifindex),
         RouteAttribute::Priority(route.metric),
     ];
@@ -220,27 +193,12 @@ fn source_address(family: Family) -> AddressMessage {
     message
 }
 
-fn destination(address: IpAddr) -> NeighbourAttribute {
-    NeighbourAttribute::Destination(match address {
-        IpAddr::V4(v4) => NeighbourAddress::Inet(v4),
-        IpAddr::V6(v6) => NeighbourAddress::Inet6(v6),
-    })
-}
-
 fn neighbour(ifindex: u32, address: IpAddr) -> NeighbourMessage {
     let mut message = NeighbourMessage::default();
     message.header.family = address_family(Family::of(address));
     message.header.ifindex = ifindex;
-    message.attributes.push(destination(address));
+    message.attributes.push(neighbour_address(address));
     message
-}
-
-pub fn is_made_up_hop(entry: &NeighbourMessage) -> bool {
-    (Family::ALL.iter()).any(|family| {
-        entry
-            .attributes
-            .contains(&destination(made_up_hop(*family)))
-    })
 }
 
 fn leads_to(route: &Route, hop: &NeighbourMessage) -> bool {
@@ -250,7 +208,9 @@ fn leads_to(route: &Route, hop: &NeighbourMessage) -> bool {
 fn made_up_neighbours(netlink: &mut Netlink) -> io::Result<Vec<NeighbourMessage>> {
     let request = Rtnl::GetNeighbour(NeighbourMessage::default());
     netlink.dump(request, |message| match message {
-        Rtnl::NewNeighbour(entry) if is_made_up_hop(&entry) => Some(entry),
+        Rtnl::NewNeighbour(entry) if is_neighbour(&entry, &Family::ALL.map(made_up_hop)) => {
+            Some(entry)
+        }
         _ => None,
     })
 }

@@ -1,21 +1,22 @@
 //! `synrace measure`: each link's capacity to and from the hub, by packet trains.
 
+mod capacities;
 mod traces;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use netlink_sys::protocols::NETLINK_ROUTE;
 use synrace_bond::{LONGEST_MEASUREMENT, Link};
-use synrace_common::Site;
+use synrace_common::{LinkSet, Site};
 
-use crate::config::{Config, Options};
-use crate::decide::bond::links_for_bond;
-use crate::decide::links;
-use crate::kernel::netlink::Netlink;
-use crate::kernel::network::Network;
-use crate::report::capacities::Capacities;
+use crate::bond_links::links_for_bond;
+use crate::config::Options;
+use capacities::Capacities;
+use synrace_core::config::Config;
+use synrace_core::links;
+use synrace_linux::netlink::Netlink;
+use synrace_linux::network;
 use traces::TraceFolder;
 
 #[derive(clap::Args)]
@@ -32,9 +33,8 @@ pub struct Request {
 
 /// `show` gets the figures even if the traces cannot be written afterwards.
 pub fn run(request: &Request, show: impl FnOnce(&Capacities) -> Result<()>) -> Result<()> {
-    let config = request.options.load()?;
-    let bond = (config.bond.as_ref())
-        .context("there is no hub to measure against; add a [bond] section")?;
+    let (config, bond) = request.options.load()?;
+    let bond = bond.context("there is no hub to measure against; add a [bond] section")?;
     let (settings, links) = (bond.settings()?, links(config)?);
     let folder = (request.traces.as_deref())
         .map(|path| TraceFolder::prepare(path, links.iter().map(|link| link.interface.as_str())))
@@ -57,10 +57,10 @@ pub fn run(request: &Request, show: impl FnOnce(&Capacities) -> Result<()>) -> R
 fn links(mut config: Config) -> Result<Vec<Link>> {
     // A rule may name a link that `--wan` has left out.
     config.rule.clear();
-    let network = Netlink::open(NETLINK_ROUTE).and_then(|mut netlink| Network::read(&mut netlink));
+    let network = Netlink::route().and_then(|mut netlink| network::read(&mut netlink));
     let (network, site) = (network.context("cannot read the network")?, Site::default());
     links::check_names(&config, &network, &site)?;
-    let links = links_for_bond(&links::discover(&config, &network, &site), 0);
+    let links = links_for_bond(&links::discover(&config, &network, &site), LinkSet::NONE);
     ensure!(!links.is_empty(), "no link is there; see `synrace check`");
     Ok(links)
 }

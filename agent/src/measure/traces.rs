@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use synrace_bond::Estimate;
 use tempfile::NamedTempFile;
 
-use crate::report::capacities::{Capacities, DIRECTIONS};
+use super::capacities::{Capacities, DIRECTIONS};
 
 const CHANCE_BITS: f64 = 1500.0 * 8.0;
 /// A trace grows with its rate, by up to 0.75 MB a second at this one.

@@ -5,8 +5,7 @@ use std::fmt;
 use bytesize::ByteSize;
 use synrace_bond::{BondReport, Mode, ProxyReport, RouterSettings, SubtunnelReport};
 
-use super::status::milliseconds;
-use super::{bit_rate, drops_line, printable, word};
+use super::text::{bit_rate, drops_line, milliseconds, printable, word};
 
 /// Each column's title and width. The first `TEXT_COLUMNS` are text, and the rest are figures.
 pub const COLUMNS: [(&str, usize); 9] = [

@@ -6,8 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{printable, word};
-use crate::config::{Affinity, Algorithm, Protocol};
+use super::text::{printable, word};
+use synrace_core::config::{Affinity, Algorithm, Protocol};
 
 #[derive(Debug, Serialize, Deserialize, clap::Args)]
 pub struct Question {

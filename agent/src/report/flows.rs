@@ -7,14 +7,12 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use synrace_common::{ArrivalKey, BondedFlow, Flow, FlowKey, FlowState, Site};
 
-use super::printable;
-use crate::datapath::FLOWS_PIN;
-use crate::datapath::maps::{self, Maps};
-use crate::decide::bond;
-use crate::decide::expiry::{ICMP, ICMPV6, TCP, UDP, has_expired, idle_seconds, is_stranded};
-use crate::decide::site::name_of;
+use super::text::printable;
+use crate::datapath::maps::{self, FLOWS_PIN, Maps};
 use crate::folders::Folders;
-use crate::kernel::clock;
+use synrace_core::expiry::{has_expired, idle_seconds, is_live_in_bond, is_stranded};
+use synrace_linux::clock;
+use synrace_net::{ICMP, ICMPV6, TCP, UDP};
 
 /// The field names are public.
 #[derive(Serialize)]
@@ -75,13 +73,13 @@ pub fn print(out: &mut impl Write, folders: &Folders, json: bool) -> Result<()> 
 
 /// `None` for an entry that is not a live flow on a link.
 fn row(key: &FlowKey, flow: &Flow, site: &Site, now: u32) -> Option<Row> {
-    if has_expired(key, flow, &site.timeouts, clock::lease_of(site), now)
+    if has_expired(key, flow, &site.timeouts, maps::lease_of(site), now)
         || is_stranded(key, flow, site)
     {
         return None;
     }
     let link = site.links.get(usize::from(flow.link))?;
-    let uplink = link.uplinks[key.remote_address.family() as usize];
+    let uplink = link.uplinks[key.family()];
     let address = match flow.keeps_address {
         0 => uplink.address,
         _ => flow.lan_address,
@@ -90,7 +88,7 @@ fn row(key: &FlowKey, flow: &Flow, site: &Site, now: u32) -> Option<Row> {
         protocol: protocol_name(key.protocol),
         source: flow.client(),
         destination: key.remote(),
-        wan: name_of(&link.port),
+        wan: link.port.name(),
         translated: SocketAddr::new(address.ip(), key.wan_port),
         state: state_name(flow.state)?,
         offloaded: flow.is_offloaded() && site.lease_jiffies != 0,
@@ -112,7 +110,7 @@ fn bonded_row(key: &ArrivalKey, flow: &BondedFlow, site: &Site, now: u32) -> Opt
         bonded: true,
         idle_seconds: now.saturating_sub(flow.last_seen),
     };
-    bond::is_live(key, flow, &site.timeouts, now).then_some(row)
+    is_live_in_bond(key, flow, &site.timeouts, now).then_some(row)
 }
 
 fn protocol_name(protocol: u8) -> String {

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use synrace_bond::BondReport;
 
 use super::bond::BondText;
-use super::{drops_line, printable};
-use crate::config::{Cancel, FastPath, QuotaAction};
-use crate::decide::health::State;
+use super::text::{drops_line, milliseconds, printable};
+use synrace_core::config::{Cancel, FastPath, QuotaAction};
+use synrace_core::health::State;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -150,10 +150,6 @@ impl LinkStatus {
         .filter_map(|(name, family, _)| Some(format!("{name}: {}", family.reason.as_ref()?)))
         .collect()
     }
-}
-
-pub fn milliseconds(seconds: Option<f64>) -> String {
-    seconds.map_or("-".into(), |seconds| format!("{:.1} ms", seconds * 1e3))
 }
 
 impl fmt::Display for PortStatus {

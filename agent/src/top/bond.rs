@@ -5,7 +5,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Row, Table};
 use synrace_bond::{BondReport, SubtunnelState};
 
-use super::screen::colour;
+use super::links::colour;
 use crate::report::bond::{COLUMNS, TEXT_COLUMNS, cells, summary};
 use crate::report::status::LinkStatus;
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use crate::report::status::LinkStatus;
-use crate::serve::Glance;
+use crate::serve::protocol::Overview;
 
 /// One a second: the last minute.
 const SAMPLES: usize = 60;
@@ -14,7 +14,7 @@ const SAMPLES: usize = 60;
 #[derive(Default)]
 pub struct History {
     /// The last answer and its time. It stays on the screen while the agent is away.
-    pub latest: Option<(Instant, Box<Glance>)>,
+    pub latest: Option<(Instant, Box<Overview>)>,
     pub failure: Option<String>,
     /// By link, oldest first.
     samples: BTreeMap<String, VecDeque<Sample>>,
@@ -45,13 +45,13 @@ impl Sample {
 }
 
 impl History {
-    pub fn record(&mut self, now: Instant, answer: Result<Box<Glance>>) {
+    pub fn record(&mut self, now: Instant, answer: Result<Box<Overview>>) {
         let was_away = self.failure.take().is_some();
         match answer {
-            Ok(glance) => {
+            Ok(overview) => {
                 let before = self.latest.take().filter(|_| !was_away);
                 let mut old = std::mem::take(&mut self.samples);
-                for link in &glance.status.links {
+                for link in &overview.status.links {
                     let name = &link.port.interface;
                     let before = before.as_ref().and_then(|(then, before)| {
                         let same = (before.status.links.iter()).find(|l| l.port.interface == *name);
@@ -61,7 +61,7 @@ impl History {
                     append(&mut samples, Sample::of(link, before));
                     self.samples.insert(name.clone(), samples);
                 }
-                self.latest = Some((now, glance));
+                self.latest = Some((now, overview));
             }
             Err(error) => {
                 self.failure = Some(error.to_string());

@@ -5,9 +5,8 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Row, Table};
 
 use super::history::{History, Sample};
-use super::screen::colour;
-use crate::report::status::{LinkStatus, Status, milliseconds};
-use crate::report::{bit_rate, printable};
+use crate::report::status::{LinkStatus, Status};
+use crate::report::text::{bit_rate, milliseconds, printable};
 
 /// Without the full block, which would join the row above.
 const BARS: [char; 7] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇'];
@@ -72,6 +71,12 @@ fn columns(name_width: u16, width: u16) -> Vec<(Column, &'static str, u16)> {
     let wider = (chart + spare / charts.len().max(1) as u16).min(*CHART_WIDTHS.end());
     charts.into_iter().for_each(|(.., width)| *width = wider);
     columns
+}
+
+/// For a link's name, wherever it appears.
+pub fn colour(index: usize) -> Color {
+    const COLOURS: [Color; 4] = [Color::Cyan, Color::Magenta, Color::Blue, Color::Yellow];
+    COLOURS[index % COLOURS.len()]
 }
 
 pub fn name(link: &LinkStatus, index: usize) -> Line<'static> {

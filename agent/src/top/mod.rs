@@ -20,13 +20,14 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use crate::folders::Folders;
-use crate::serve::{Glance, control};
+use crate::serve::client;
+use crate::serve::protocol::Overview;
 use history::History;
 
 const REFRESH: Duration = Duration::from_secs(1);
 
 enum News {
-    Agent(Instant, Result<Box<Glance>>),
+    Agent(Instant, Result<Box<Overview>>),
     Resized,
     Quit,
 }
@@ -62,7 +63,7 @@ fn show(terminal: &mut DefaultTerminal, news: &Receiver<News>) -> io::Result<()>
     loop {
         terminal.draw(|frame| screen::draw(frame, &history, Instant::now()))?;
         match news.recv_timeout(2 * REFRESH) {
-            Ok(News::Agent(at, glance)) => history.record(at, glance),
+            Ok(News::Agent(at, overview)) => history.record(at, overview),
             Ok(News::Quit) => return Ok(()),
             Ok(News::Resized) | Err(_) => {}
         }
@@ -75,8 +76,8 @@ fn listen(folders: &Folders, signals: SigSet) -> io::Result<Receiver<News>> {
     let (folders, mut pause) = (folders.clone(), Duration::ZERO);
     relay(&sender, move || {
         thread::sleep(std::mem::replace(&mut pause, REFRESH));
-        let glance = control::glance(&folders);
-        Some(News::Agent(Instant::now(), glance))
+        let overview = client::overview(&folders);
+        Some(News::Agent(Instant::now(), overview))
     })?;
     relay(&sender, move || signals.wait().ok().map(|_| News::Quit))?;
     relay(&sender, || event::read().map_or(Some(News::Quit), meaning))?;

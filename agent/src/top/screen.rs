@@ -4,31 +4,26 @@ use std::time::{Duration, Instant};
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
-use ratatui::style::{Color, Stylize};
+use ratatui::style::Stylize;
 use ratatui::text::Line;
 
 use super::history::History;
 use super::{bond, links, races};
-use crate::report::{self, printable};
+use crate::report;
+use crate::report::text::printable;
 
 /// An agent that hangs gives no error for a long time.
 const OVERDUE: Duration = Duration::from_secs(4);
-
-/// For a link's name, wherever it appears.
-pub fn colour(index: usize) -> Color {
-    const COLOURS: [Color; 4] = [Color::Cyan, Color::Magenta, Color::Blue, Color::Yellow];
-    COLOURS[index % COLOURS.len()]
-}
 
 pub fn draw(frame: &mut Frame, history: &History, now: Instant) {
     let [top, rest] =
         Layout::vertical([Constraint::Length(1), Constraint::Fill(1)]).areas(frame.area());
     frame.render_widget(headline(history, now), top);
-    let Some((_, glance)) = &history.latest else {
+    let Some((_, overview)) = &history.latest else {
         return;
     };
-    let all = &glance.status.links;
-    let notes = links::notes(&glance.status);
+    let all = &overview.status.links;
+    let notes = links::notes(&overview.status);
     let (table_rows, note_rows) = (all.len() as u16 + 1, notes.len() as u16);
     let gap = u16::from(rest.height > table_rows + note_rows + 6);
     let mut area = rest;
@@ -46,7 +41,7 @@ pub fn draw(frame: &mut Frame, history: &History, now: Instant) {
     for note in notes {
         frame.render_widget(note, take(1));
     }
-    if let Some(bond) = &glance.status.bond {
+    if let Some(bond) = &overview.status.bond {
         take(gap);
         frame.render_widget(bond::headline(bond), take(1));
         let rows = bond.subtunnels.len() as u16 + 1;
@@ -56,7 +51,10 @@ pub fn draw(frame: &mut Frame, history: &History, now: Instant) {
         }
     }
     take(gap);
-    frame.render_widget(races::table(&glance.races, all, rest.width), take(u16::MAX));
+    frame.render_widget(
+        races::table(&overview.races, all, rest.width),
+        take(u16::MAX),
+    );
 }
 
 fn headline(history: &History, now: Instant) -> Line<'static> {
@@ -69,7 +67,7 @@ fn headline(history: &History, now: Instant) -> Line<'static> {
                 .red()
                 .bold()
         }
-        (None, Some((_, glance))) => glance.status.summary().into(),
+        (None, Some((_, overview))) => overview.status.summary().into(),
     };
     Line::from_iter([name, news, "  q quits".dim()])
 }

@@ -9,7 +9,7 @@ use crate::report::races::{Answer, RaceReport};
 use crate::report::status::tests::status;
 
 /// After `seconds` in which link N has had N Mbit/s of download and N wins a second.
-fn glance(links: u64, seconds: u64) -> Box<Glance> {
+fn overview(links: u64, seconds: u64) -> Box<Overview> {
     let mut status = status(links);
     for (number, link) in (1..).zip(&mut status.links) {
         link.download_bytes = number * seconds * 125_000;
@@ -31,7 +31,7 @@ fn glance(links: u64, seconds: u64) -> Box<Glance> {
         answers: names.zip(answers.into_iter().cycle()).collect(),
     };
     let races = vec![race];
-    Box::new(Glance { status, races })
+    Box::new(Overview { status, races })
 }
 
 fn after(start: Instant, seconds: u64) -> Instant {
@@ -40,7 +40,7 @@ fn after(start: Instant, seconds: u64) -> Instant {
 
 fn watched(links: u64, start: Instant) -> History {
     let mut history = History::default();
-    (1..=4).for_each(|seconds| history.record(after(start, seconds), Ok(glance(links, seconds))));
+    (1..=4).for_each(|seconds| history.record(after(start, seconds), Ok(overview(links, seconds))));
     history
 }
 
@@ -131,7 +131,7 @@ fn an_agent_that_hangs_goes_and_returns_leaves_a_gap() {
     history.record(after(start, 11), Err(anyhow!("no agent is running")));
     assert!(shown(&history, start, 80, 24)[0].contains("no agent is running"));
 
-    history.record(after(start, 12), Ok(glance(1, 1)));
+    history.record(after(start, 12), Ok(overview(1, 1)));
     let lines = shown(&history, start, 80, 24);
     assert_eq!(lines[2], "wan1 up 7.8 ms ▃▄▆▇ ▃ 100% 1 - -");
     assert!(lines[0].contains("0 races"));
@@ -139,18 +139,18 @@ fn an_agent_that_hangs_goes_and_returns_leaves_a_gap() {
 
 #[test]
 fn names_and_reasons_stay_text() {
-    let (mut history, mut glance, now) = (History::default(), glance(1, 1), Instant::now());
-    glance.status.links[0].port.interface = "\x1b[2J".into();
-    glance.status.links[0].reason = Some("no\ncarrier".into());
-    history.record(now, Ok(glance));
+    let (mut history, mut overview, now) = (History::default(), overview(1, 1), Instant::now());
+    overview.status.links[0].port.interface = "\x1b[2J".into();
+    overview.status.links[0].reason = Some("no\ncarrier".into());
+    history.record(now, Ok(overview));
     assert_eq!(shown(&history, now, 80, 24)[3], r"\u{1b}[2J: no\ncarrier");
 }
 
 #[test]
 fn a_bond_fits_in_80_columns_and_sheds_some_below() {
-    let (mut history, mut glance, now) = (History::default(), glance(2, 1), Instant::now());
-    glance.status.bond = Some(crate::report::bond::tests::bond("wan2"));
-    history.record(now, Ok(glance));
+    let (mut history, mut overview, now) = (History::default(), overview(2, 1), Instant::now());
+    overview.status.bond = Some(crate::report::bond::tests::bond("wan2"));
+    history.record(now, Ok(overview));
     assert_eq!(
         shown(&history, now, 80, 24)[4..10],
         [

@@ -1,7 +1,7 @@
 //! What happens when the tables fill.
 
 use libbpf_rs::MapCore;
-use synrace_common::{Order, OrderKind};
+use synrace_common::{FlowUpdate, UpdateKind};
 
 use crate::rig::*;
 
@@ -84,10 +84,10 @@ fn evicted_flows_take_up_room_until_they_are_written_off() {
         }
         let syn = plan.connection().syn();
         assert_eq!(router.egress(&syn), Fate::Dropped("table_full"));
-        router.obey(&[Order {
-            kind: OrderKind::WRITE_OFF,
-            witness: 3,
-            ..Order::default()
+        router.update_flows(&[FlowUpdate {
+            kind: UpdateKind::WRITE_OFF,
+            expected: 3,
+            ..FlowUpdate::default()
         }]);
         assert_eq!(router.flow_count(), MAX_FLOWS - 3);
         assert_eq!(router.egress(&syn).links(), [0, 1]);

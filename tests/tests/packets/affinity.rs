@@ -1,6 +1,6 @@
 //! Keeping a pair of hosts, or a client, on one link.
 
-use synrace_common::{Affinity, Pattern, Rule};
+use synrace_common::{Affinity, LinkSet, Pattern, Rule};
 
 use crate::rig::*;
 
@@ -27,7 +27,7 @@ fn a_pair_stays_until_its_link_fails_or_it_is_forgotten() {
         router.win(2, router.new_connection());
         assert_eq!(router.choices(), (vec![2], vec![2]));
         assert_eq!(router.links_of(&to_server(router, 2).syn()), [0, 1, 2]);
-        router.configure(|site| site.healthy = [0b011; 2]);
+        router.configure(|site| site.healthy = [LinkSet(0b011); 2]);
         router.win(1, router.new_connection());
         router.set_usable(0b111);
         assert_eq!(router.choices(), (vec![1], vec![1]));
@@ -108,7 +108,7 @@ fn a_pair_is_moved_by_a_demotion_but_not_by_a_soft_flow_or_a_sockets_mapping() {
         router.win(1, router.new_connection());
         set_affinity(Affinity::BY_PAIR);
         assert_eq!(router.links_of(&router.new_connection().syn()), [2]);
-        router.configure(|site| site.demoted = 0b100);
+        router.configure(|site| site.demoted = LinkSet(0b100));
         assert_eq!(router.links_of(&router.new_connection().syn()), [0, 1, 2]);
     });
 }

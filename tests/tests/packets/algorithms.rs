@@ -2,7 +2,7 @@
 
 use bytemuck::bytes_of;
 use libbpf_rs::{MapCore, MapFlags};
-use synrace_common::{Algorithm, Odds, PairKey, Rule};
+use synrace_common::{Algorithm, LinkSet, Odds, PairKey, Rule};
 
 use crate::rig::*;
 
@@ -36,7 +36,7 @@ fn failover_takes_the_first_working_link_and_still_tries_the_dead_ones() {
             ..via(u8::MAX)
         });
         assert_eq!(router.choices(), (vec![2], vec![2]));
-        router.configure(|site| site.healthy = [0b011; 2]);
+        router.configure(|site| site.healthy = [LinkSet(0b011); 2]);
         assert_eq!(router.choices(), (vec![0, 2], vec![0]));
         router.set_usable(0b010);
         assert_eq!(router.choices(), (vec![1], vec![1]));

@@ -53,7 +53,7 @@ fn every_protocol_goes_into_the_bond_untouched_and_takes_no_flow() {
             assert_eq!(router.egress(packet), Fate::Bonded);
         }
         assert!(router.transient(tcp.key()).is_none());
-        assert_eq!((router.flow_count(), router.tallies().races), (0, 0));
+        assert_eq!((router.flow_count(), router.counters().races), (0, 0));
     });
 }
 

@@ -1,5 +1,7 @@
 //! UDP, ping and protocols without ports.
 
+use synrace_common::LinkSet;
+
 use etherparse::IpNumber;
 
 use crate::rig::*;
@@ -149,7 +151,7 @@ fn flows_leave_an_unhealthy_link_and_do_not_return() {
     with_router(2, |router, plan| {
         let flows = [Transport::Udp, Transport::EchoRequest].map(|kind| datagram(plan, 1, kind));
         for (healthy, link) in [(0b11, 0), (0b10, 1), (0b11, 1), (0b00, 1)] {
-            router.configure(|site| site.healthy = [healthy; 2]);
+            router.configure(|site| site.healthy = [LinkSet(healthy); 2]);
             for query in &flows {
                 assert_exchange(router, link, query);
             }

@@ -1,15 +1,15 @@
 //! How a TCP flow ends.
 
-use synrace_common::{EventKind, FlowState, MAX_ORDERS, Order, OrderKind};
+use synrace_common::{EventKind, FlowState, FlowUpdate, MAX_FLOW_UPDATES, UpdateKind};
 
 use crate::rig::*;
 
-fn expiry_of(router: &Router, tcp: &Connection) -> Order {
-    let witness = router.flow(tcp.key()).unwrap().last_seen;
-    Order {
+fn expiry_of(router: &Router, tcp: &Connection) -> FlowUpdate {
+    let expected = router.flow(tcp.key()).unwrap().last_seen;
+    FlowUpdate {
         key: tcp.key(),
-        kind: OrderKind::EXPIRE,
-        witness,
+        kind: UpdateKind::EXPIRE,
+        expected,
     }
 }
 
@@ -109,7 +109,7 @@ fn the_window_for_resets_follows_the_client_on_every_path() {
 fn an_expired_flows_client_is_reset_and_nothing_leaves() {
     with_router(2, |router, plan| {
         let tcp = router.establish(1, plan.connection());
-        router.obey(&[expiry_of(router, &tcp)]);
+        router.update_flows(&[expiry_of(router, &tcp)]);
         assert_eq!(router.flow_count(), 0);
         let data = tcp.up(ACK).carrying(b"anyone there?");
         assert_eq!(router.egress(&data), answered("no_flow", &tcp.down(RST)));
@@ -125,7 +125,7 @@ fn a_flow_that_spoke_since_the_agent_looked_does_not_expire() {
         router.let_pass(TIMEOUTS.tcp_established);
         let order = expiry_of(router, &tcp);
         router.assert_receives(&tcp, ACK);
-        router.obey(&[order]);
+        router.update_flows(&[order]);
         assert_eq!(router.flow_count(), 1);
     });
 }
@@ -134,9 +134,9 @@ fn a_flow_that_spoke_since_the_agent_looked_does_not_expire() {
 fn one_call_takes_a_full_batch_of_orders_and_repeating_it_is_harmless() {
     with_router(1, |router, plan| {
         let open = |n| expiry_of(router, &router.establish(0, plan.nth_connection(n)));
-        let orders: Vec<_> = (0..=MAX_ORDERS as u32).map(open).collect();
+        let updates: Vec<_> = (0..=MAX_FLOW_UPDATES as u32).map(open).collect();
         for _ in 0..2 {
-            router.obey(&orders);
+            router.update_flows(&updates);
             assert_eq!(router.flow_count(), 1);
         }
     });

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use etherparse::IpNumber;
-use synrace_common::{EventKind, Learned, Order, OrderKind, Site};
+use synrace_common::{EventKind, FlowUpdate, Learned, LinkSet, Site, UpdateKind};
 
 use crate::rig::*;
 
@@ -47,8 +47,8 @@ fn tcp_is_translated_and_forwarded_at_own_and_moved_ports() {
                 assert_fast(router, tcp.wan, &up, &down);
             }
         }
-        let tallies = router.tallies();
-        assert_eq!((tallies.tc_packets, tallies.xdp_packets), (18, 18));
+        let counters = router.counters();
+        assert_eq!((counters.tc_packets, counters.xdp_packets), (18, 18));
     });
 }
 
@@ -87,11 +87,11 @@ fn a_links_own_prefix_is_forwarded_untranslated() {
 fn a_flow_earns_each_direction_by_the_agents_order_and_a_packet_through_the_firewall() {
     with_router(2, |router, plan| {
         let tcp = router.establish(1, plan.connection());
-        let order = |witness| {
-            router.obey(&[Order {
+        let order = |expected| {
+            router.update_flows(&[FlowUpdate {
                 key: tcp.key(),
-                kind: OrderKind::OFFLOAD,
-                witness,
+                kind: UpdateKind::OFFLOAD,
+                expected,
             }])
         };
         router.take_news();
@@ -149,17 +149,17 @@ fn changed_circumstances_send_a_flow_back_to_the_kernels_path() {
         ),
         (
             "unhealthy, which TCP cannot leave",
-            |router, _| router.configure(|site| site.healthy = [1; 2]),
+            |router, _| router.configure(|site| site.healthy = [LinkSet(1); 2]),
             [true, true],
         ),
         (
             "unusable",
-            |router, _| router.configure(|site| site.usable = [1; 2]),
+            |router, _| router.configure(|site| site.usable = [LinkSet(1); 2]),
             [false, true],
         ),
         (
             "watched by another program",
-            |router, _| router.configure(|site| site.watched = 0b10),
+            |router, _| router.configure(|site| site.watched = LinkSet(0b10)),
             [true, false],
         ),
         (

@@ -1,7 +1,7 @@
 //! The fast path's copies of flows never outlive or contradict the flows.
 
 use libbpf_rs::{MapCore, MapFlags};
-use synrace_common::{Order, OrderKind};
+use synrace_common::{FlowUpdate, LinkSet, UpdateKind};
 
 use crate::rig::*;
 
@@ -37,10 +37,10 @@ fn a_flow_that_ends_in_any_way_leaves_no_copy() {
             router.egress(&Connection { isn, ..*tcp }.syn());
         },
         |router, tcp| {
-            router.obey(&[Order {
+            router.update_flows(&[FlowUpdate {
                 key: tcp.key(),
-                kind: OrderKind::EXPIRE,
-                witness: router.flow(tcp.key()).unwrap().last_seen,
+                kind: UpdateKind::EXPIRE,
+                expected: router.flow(tcp.key()).unwrap().last_seen,
             }]);
         },
     ];
@@ -64,10 +64,10 @@ fn a_udp_flow_that_moved_does_not_go_back_when_its_link_recovers() {
         let on = |link| sent(link, &query.from(plan.wan(link)).forwarded());
         assert_eq!(router.offload_udp(&query).0, 0);
         assert_eq!(router.arrive(Hook::Xdp, Side::Lan, &query), on(0));
-        router.configure(|site| site.healthy = [0b10; 2]);
+        router.configure(|site| site.healthy = [LinkSet(0b10); 2]);
         assert_eq!(router.arrive(Hook::Xdp, Side::Lan, &query), Fate::Untouched);
         assert_eq!(router.egress(&query).links(), [1]);
-        router.configure(|site| site.healthy = [0b11; 2]);
+        router.configure(|site| site.healthy = [LinkSet(0b11); 2]);
         assert_eq!(router.arrive(Hook::Xdp, Side::Lan, &query), on(1));
     });
 }

@@ -1,6 +1,6 @@
 //! A SYN-ACK that has to wait for a better-placed link.
 
-use synrace_common::{Affinity, Algorithm, EventKind, Rule};
+use synrace_common::{Affinity, Algorithm, EventKind, LinkSet, Rule};
 
 use crate::rig::*;
 
@@ -9,7 +9,7 @@ const HELD: Fate = Fate::Dropped("head_start");
 /// Gives `test` a race in which link 0 has a handicap, and a way to answer on a link.
 fn with_handicap(test: impl Fn(&Router, Connection, &dyn Fn(usize) -> Fate) + Sync) {
     with_router(2, |router, plan| {
-        router.configure(|site| site.less_handicapped[0] = 0b10);
+        router.configure(|site| site.less_handicapped[0] = LinkSet(0b10));
         let tcp = plan.connection();
         router.egress(&tcp.syn());
         test(router, tcp, &|link| {
@@ -41,7 +41,7 @@ fn the_better_placed_link_wins_at_once() {
     with_handicap(|router, tcp, answer_on| {
         assert_eq!(answer_on(0), HELD);
         assert_eq!(answer_on(1), received(&tcp.syn_ack()));
-        assert_eq!(router.take_records()[1].0.answered, 0b11);
+        assert_eq!(router.take_records()[1].0.answered, LinkSet(0b11));
         assert!(matches!(answer_on(0), Fate::Answered("lost_race", _)));
     });
 }
@@ -49,7 +49,7 @@ fn the_better_placed_link_wins_at_once() {
 #[test]
 fn nothing_waits_for_a_dead_link_a_refusal_or_an_absent_agent() {
     let reasons: [fn(&Router, Connection); 3] = [
-        |router, _| router.configure(|site| site.healthy = [0b01; 2]),
+        |router, _| router.configure(|site| site.healthy = [LinkSet(0b01); 2]),
         |router, tcp| drop(router.ingress(1, &tcp.refusal().to(router.plan.wan(1)))),
         |router, _| router.set_agent(Agent::Dead),
     ];

@@ -1,6 +1,6 @@
 //! Which links the rules and the links' health leave to a new flow.
 
-use synrace_common::Rule;
+use synrace_common::{LinkSet, Rule};
 
 use crate::rig::*;
 
@@ -17,7 +17,9 @@ fn the_fallback_decides_when_a_rules_link_is_dead_or_down() {
                 falls_back,
                 ..via(0b100)
             });
-            router.configure(|site| (site.usable, site.healthy) = ([usable; 2], [healthy; 2]));
+            router.configure(|site| {
+                (site.usable, site.healthy) = ([LinkSet(usable); 2], [LinkSet(healthy); 2])
+            });
             assert_eq!(router.choices(), expected);
         }
     });
@@ -26,7 +28,7 @@ fn the_fallback_decides_when_a_rules_link_is_dead_or_down() {
 #[test]
 fn a_draining_link_is_used_only_by_a_rule_that_allows_no_other() {
     with_router(2, |router, _| {
-        router.configure(|site| site.shunned = [0b01; 2]);
+        router.configure(|site| site.shunned = [LinkSet(0b01); 2]);
         assert_eq!(router.choices(), (vec![1], vec![1]));
         router.set_rule(via(0b01));
         assert_eq!(router.choices(), (vec![1], vec![1]));
@@ -41,7 +43,7 @@ fn a_draining_link_is_used_only_by_a_rule_that_allows_no_other() {
 #[test]
 fn a_benched_link_races_again_when_it_is_the_last_or_the_agent_is_gone() {
     with_router(2, |router, _| {
-        router.configure(|site| site.benched = [0b01; 2]);
+        router.configure(|site| site.benched = [LinkSet(0b01); 2]);
         assert_eq!(router.choices().0, [1]);
         router.set_agent(Agent::Dead);
         assert_eq!(router.choices().0, [0, 1]);

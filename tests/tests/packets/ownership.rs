@@ -1,5 +1,7 @@
 //! Sources that need no translation, and traffic that is not ours to steer.
 
+use synrace_common::LinkSet;
+
 use crate::rig::*;
 use libbpf_rs::MapCore;
 
@@ -38,7 +40,7 @@ fn datagrams_from_a_prefix_take_its_link_while_that_is_healthy() {
         let query = udp(plan.public_client(1), plan.server(1));
         assert_eq!(router.egress(&query), sent(1, &query));
         assert_eq!(router.ingress(1, &query.reply()), Fate::Untouched);
-        router.configure(|site| site.healthy = [0b01; 2]);
+        router.configure(|site| site.healthy = [LinkSet(0b01); 2]);
         assert_eq!(router.egress(&query), sent(0, &query.from(plan.wan(0))));
     });
 }
@@ -63,7 +65,7 @@ fn a_socket_bound_to_a_links_address_is_not_raced() {
         for packet in [own.syn(), udp(own.client, own.server)] {
             assert_eq!(router.egress(&packet), sent(2, &packet));
         }
-        assert_eq!(router.tallies().races, 0);
+        assert_eq!(router.counters().races, 0);
     });
 }
 

@@ -1,6 +1,6 @@
 //! The election, and what becomes of the other SYN-ACKs.
 
-use synrace_common::{Event, EventKind, FlowState};
+use synrace_common::{EventKind, EventRecord, FlowState, LinkSet};
 
 use crate::rig::*;
 
@@ -21,7 +21,7 @@ fn the_first_answer_wins_and_the_agent_hears_of_each() {
             let records = router.take_records();
             assert_eq!(records.len(), links);
             for ((event, _), link) in records.iter().zip([winner].into_iter().chain(losers)) {
-                let expected = Event {
+                let expected = EventRecord {
                     key: tcp.key(),
                     lan_address: tcp.client.ip().into(),
                     lan_port: tcp.client.port(),
@@ -33,18 +33,18 @@ fn the_first_answer_wins_and_the_agent_hears_of_each() {
                         EventKind::LOST
                     },
                     link: link as u8,
-                    entrants: u8::MAX >> (8 - links),
+                    entrants: LinkSet(u8::MAX >> (8 - links)),
                     at_us: event.at_us,
-                    choices: u8::MAX,
-                    favourite: u8::MAX >> (8 - links),
-                    answered: event.answered | 1 << link | 1 << winner,
+                    choices: LinkSet::ALL,
+                    favourite: LinkSet(u8::MAX >> (8 - links)),
+                    answered: event.answered | LinkSet::of(link) | LinkSet::of(winner),
                     client_ack: router.flow(tcp.key()).unwrap().client_ack,
                     server_ack: tcp.isn,
-                    ..Event::default()
+                    ..EventRecord::default()
                 };
                 assert_eq!(*event, expected);
             }
-            assert_eq!(router.tallies().wins[winner], u64::from(links > 1));
+            assert_eq!(router.counters().wins[winner], u64::from(links > 1));
             assert_eq!(router.flow(tcp.key()).unwrap().state, FlowState::OPENING);
             router.assert_sends(&tcp, ACK);
             router.assert_receives(&tcp, ACK);
@@ -70,7 +70,7 @@ fn without_the_agent_the_datapath_resets_losers() {
                 router.ingress(1, &late.to(plan.wan(1))),
                 reset_on(1, &tcp, plan)
             );
-            assert_eq!(router.tallies().resets_sent[..2], [0, 1]);
+            assert_eq!(router.counters().resets_sent[..2], [0, 1]);
             assert_eq!(router.take_news(), []);
         });
     }
@@ -81,7 +81,7 @@ fn with_the_ring_full_the_datapath_resets_losers() {
     with_router(2, |router, plan| {
         let is_full = (0..2000).any(|n| {
             router.win(0, plan.nth_connection(n));
-            router.tallies().events_lost > 0
+            router.counters().events_lost > 0
         });
         assert!(is_full);
         let tcp = router.win(0, plan.connection());
@@ -208,7 +208,7 @@ fn a_retransmitted_syn_gives_no_rtt_sample() {
             .map(|(event, _)| event.rtt_us)
             .collect();
         assert_eq!(samples, [0, 0]);
-        assert_eq!(router.tallies().races, 1);
+        assert_eq!(router.counters().races, 1);
     });
 }
 

@@ -1,5 +1,7 @@
 //! What leaves for a SYN.
 
+use synrace_common::LinkSet;
+
 use crate::rig::*;
 
 const MD5: [u8; 20] = [1, 1, 19, 18, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
@@ -33,7 +35,7 @@ fn each_link_gets_a_copy_with_its_own_source() {
                 assert_eq!(fate, sent_on(0..links, copy));
             }
             assert_eq!(
-                router.tallies().races,
+                router.counters().races,
                 if links > 1 { links as u64 } else { 0 }
             );
             assert_eq!(router.flow_count(), 0);
@@ -69,7 +71,9 @@ fn each_copy_has_an_mss_that_fits_its_link() {
 #[test]
 fn usable_links_race_even_if_believed_dead() {
     with_router(8, |router, plan| {
-        router.configure(|site| (site.usable, site.healthy) = ([0b1010_0100; 2], [0b100; 2]));
+        router.configure(|site| {
+            (site.usable, site.healthy) = ([LinkSet(0b1010_0100); 2], [LinkSet(0b100); 2])
+        });
         let syn = plan.connection().syn();
         assert_eq!(
             router.egress(&syn),
@@ -103,7 +107,7 @@ fn data_joins_and_signatures_stay_on_one_link_even_when_retransmitted() {
             assert_eq!(router.egress(&syn), expected, "{name}");
             router.prefer(2);
             assert_eq!(router.egress(&syn), expected, "{name}, again");
-            assert_eq!(router.tallies().races, 0);
+            assert_eq!(router.counters().races, 0);
         }
     });
 }
@@ -151,7 +155,7 @@ fn after_the_win_a_retransmission_goes_to_the_winner_alone() {
     with_router(3, |router, plan| {
         let tcp = router.win(2, plan.connection());
         assert_eq!(router.egress(&tcp.syn()), sent(2, &tcp.syn().from(tcp.wan)));
-        assert_eq!(router.tallies().races, 1);
+        assert_eq!(router.counters().races, 1);
     });
 }
 

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use synrace_common::EventKind;
+use synrace_common::{EventKind, LinkSet};
 
 use crate::rig::*;
 
@@ -71,7 +71,7 @@ fn the_last_links_refusal_is_delivered_at_once() {
         );
         assert_eq!(router.flow_count(), 0);
         assert_eq!(router.egress(&tcp.syn()).links(), [0, 1, 2]);
-        assert_eq!(router.tallies().races, 2);
+        assert_eq!(router.counters().races, 2);
     });
 }
 
@@ -85,7 +85,7 @@ fn the_held_frame_is_delivered_once_the_wait_is_over() {
         };
         assert_eq!(
             (event.kind, event.link, event.refused),
-            (EventKind::REFUSED, 1, 0b010)
+            (EventKind::REFUSED, 1, LinkSet(0b010))
         );
         assert_eq!(*frame, Side::Wan(1).frame(&refusal));
         router.configure(|site| site.refusal_wait_ms = 0);

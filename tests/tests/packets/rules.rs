@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use fastrand::Rng;
-use synrace_common::{Forecast, MAX_RULES, Mark, Pattern};
+use synrace_common::{LinkChoice, MAX_RULES, Mark, Pattern};
 
 use crate::rig::*;
 
@@ -48,9 +48,9 @@ impl Probe {
         frame[14] |= (class >> 8) as u8;
         frame[15] |= class as u8;
         let context = Context::default().forwarded(self.mark, self.lan);
-        let (verdict, answer) = router.run_tc("foresee", context, &frame);
+        let (verdict, answer) = router.run_tc("explain", context, &frame);
         assert_eq!(verdict, 0);
-        bytemuck::pod_read_unaligned::<Forecast>(&answer[..size_of::<Forecast>()]).rule as usize
+        bytemuck::pod_read_unaligned::<LinkChoice>(&answer[..size_of::<LinkChoice>()]).rule as usize
     }
 }
 

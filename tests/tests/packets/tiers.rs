@@ -1,13 +1,13 @@
 //! Standby links: link 2 is of a worse tier than links 0 and 1.
 
-use synrace_common::{Order, OrderKind};
+use synrace_common::{FlowUpdate, LinkSet, UpdateKind};
 
 use crate::rig::*;
 
 fn set_working(router: &Router, links: u8) {
     router.configure(|site| {
-        site.healthy = [links; 2];
-        (site.outranking.iter_mut()).for_each(|by_link| by_link[2] = links & 0b011);
+        site.healthy = [LinkSet(links); 2];
+        (site.outranking.iter_mut()).for_each(|by_link| by_link[2] = LinkSet(links & 0b011));
     });
 }
 
@@ -71,11 +71,11 @@ fn a_stranded_connection_is_reset_even_on_the_fast_path() {
     with_standby(|router, plan| {
         set_working(router, 0b100);
         let tcp = router.offload(2, plan.connection());
-        let strand = |witness| {
-            router.obey(&[Order {
+        let strand = |expected| {
+            router.update_flows(&[FlowUpdate {
                 key: tcp.key(),
-                kind: OrderKind::STRAND,
-                witness,
+                kind: UpdateKind::STRAND,
+                expected,
             }])
         };
         strand(tcp.isn ^ 1);

@@ -1,11 +1,11 @@
 //! Finds the rules that overlook the bond's device, on which the replies to bonded flows come in.
 
-use crate::check::Router;
 use crate::check::finding::{Finding, Severity};
-use crate::check::ruleset::{Action, Chain, Rule};
-use crate::install::bond_devices::NAMES;
+use crate::check::router::Router;
+use synrace_core::names::BOND_DEVICES;
+use synrace_linux::ruleset::{Action, Chain, Rule};
 
-const DEVICE: &str = NAMES[0];
+const DEVICE: &str = BOND_DEVICES[0];
 
 pub fn examine(router: Router, chains: &[Chain]) -> Vec<Finding> {
     let takes = |rule: &Rule, name: &str| {

@@ -9,24 +9,21 @@ mod tests;
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
-use synrace_common::Family;
+use synrace_common::{Family, LinkSet};
 
-use super::Router;
 use super::finding::{Finding, Severity};
-use super::ruleset::{Action, Chain, Hook, InterfaceTest, Rule, Ruleset, Traffic};
-use crate::decide::links::Link;
-use crate::install::nat_chain;
-
-/// A bit for each of the router's links.
-type Links = u8;
+use super::router::Router;
+use crate::install::nat_table;
+use synrace_core::links::Link;
+use synrace_linux::ruleset::{Action, Chain, Hook, InterfaceTest, Rule, Ruleset, Traffic};
 
 /// What can reach a chain.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Reach {
     hook: Hook,
     is_nat: bool,
-    entrances: Links,
-    exits: Links,
+    entrances: LinkSet,
+    exits: LinkSet,
     traffic: Traffic,
 }
 
@@ -39,7 +36,7 @@ struct Walk<'a> {
     visited: HashSet<(usize, Reach)>,
     /// By chain and handle, as several jumps may lead to one rule.
     findings: BTreeMap<(usize, u64), Finding>,
-    masqueraded: Links,
+    masqueraded: LinkSet,
 }
 
 pub fn examine(router: Router, ruleset: &Ruleset, legacy_tables: &[String]) -> Vec<Finding> {
@@ -48,7 +45,7 @@ pub fn examine(router: Router, ruleset: &Ruleset, legacy_tables: &[String]) -> V
         chains: &ruleset.chains,
         visited: HashSet::new(),
         findings: BTreeMap::new(),
-        masqueraded: 0,
+        masqueraded: LinkSet::NONE,
     };
     (0..ruleset.chains.len()).for_each(|index| walk.enter(index));
     let masqueraded = walk.masqueraded;
@@ -77,10 +74,9 @@ pub fn examine(router: Router, ruleset: &Ruleset, legacy_tables: &[String]) -> V
     findings
 }
 
-fn unreachable_modems(router: Router<'_>, masqueraded: Links) -> impl Iterator<Item = Finding> {
-    let bare =
-        (router.links.iter().enumerate()).filter(move |(bit, _)| masqueraded >> bit & 1 == 0);
-    bare.filter_map(move |(_, link)| {
+fn unreachable_modems(router: Router<'_>, masqueraded: LinkSet) -> impl Iterator<Item = Finding> {
+    let bare = (router.links.iter()).filter(move |link| !masqueraded.contains(link.slot));
+    bare.filter_map(move |link| {
         let (name, gateway) = (&link.name, link.uplink(Family::V4).gateway?);
         let subnet = (router.network.addresses.iter()).find(|a| a.net.contains(&gateway))?;
         Some(Severity::Note.says(format!(
@@ -102,22 +98,21 @@ fn treatment<'a>(rule: &'a Rule, link: &Link) -> Option<Treatment<'a>> {
 }
 
 impl<'a> Walk<'a> {
-    fn links_where(&self, test: impl Fn(&Link) -> bool) -> Links {
-        let bits = self.router.links.iter().rev().map(test);
-        bits.fold(0, |links, bit| links << 1 | Links::from(bit))
+    fn links_where(&self, test: impl Fn(&Link) -> bool) -> LinkSet {
+        let links = self.router.links.iter().filter(|link| test(link));
+        links.map(|link| link.slot).collect()
     }
 
-    fn each(&self, links: Links) -> impl Iterator<Item = &'a Link> + use<'a> {
-        let all = self.router.links.iter().enumerate();
-        all.filter_map(move |(bit, link)| (links >> bit & 1 == 1).then_some(link))
+    fn each(&self, links: LinkSet) -> impl Iterator<Item = &'a Link> + use<'a> {
+        (self.router.links.iter()).filter(move |link| links.contains(link.slot))
     }
 
-    fn names(&self, links: Links) -> Vec<&'a str> {
+    fn names(&self, links: LinkSet) -> Vec<&'a str> {
         self.each(links).map(|link| link.name.as_str()).collect()
     }
 
     /// A link that has no address at all may yet get either family.
-    fn carrying(&self, family: Option<Family>) -> Links {
+    fn carrying(&self, family: Option<Family>) -> LinkSet {
         self.links_where(|link| {
             family.is_none_or(|family| link.uplink(family).address.is_some())
                 || link.uplinks.iter().all(|uplink| uplink.address.is_none())
@@ -129,7 +124,7 @@ impl<'a> Walk<'a> {
         let Some(base) = chain.base else { return };
         if base.is_nat
             && base.hook == Hook::Postrouting
-            && base.priority <= nat_chain::PRIORITY
+            && base.priority <= nat_table::PRIORITY
             && !chain.rules.is_empty()
         {
             let text = format!(
@@ -138,15 +133,15 @@ impl<'a> Walk<'a> {
                 chain.table,
                 chain.name,
                 base.priority,
-                nat_chain::PRIORITY
+                nat_table::PRIORITY
             );
             (self.findings).insert((index, 0), Severity::Warning.says(text));
         }
         let all = self.carrying(chain.family);
         let (entrances, exits) = match base.hook {
-            Hook::Prerouting | Hook::Input => (all, 0),
+            Hook::Prerouting | Hook::Input => (all, LinkSet::NONE),
             Hook::Forward => (all, all),
-            Hook::Output | Hook::Postrouting => (0, all),
+            Hook::Output | Hook::Postrouting => (LinkSet::NONE, all),
         };
         let reach = Reach {
             hook: base.hook,
@@ -181,8 +176,9 @@ impl<'a> Walk<'a> {
             };
             // One rule for each link, all alike, is as good as one for all.
             let is_for_all = |treatment: Treatment| {
-                (treatments.iter().enumerate())
-                    .all(|(bit, known)| possible >> bit & 1 == 0 || known.contains(&treatment))
+                (self.router.links.iter().zip(&treatments)).all(|(link, known)| {
+                    !possible.contains(link.slot) || known.contains(&treatment)
+                })
             };
             let is_alike =
                 (self.each(matched.exits)).all(|link| treatment(rule, link).is_none_or(is_for_all));
@@ -206,7 +202,7 @@ impl<'a> Walk<'a> {
                     reach.entrances &= !matched.entrances;
                 }
                 if rule.entrances.is_empty() && matched.exits == reach.exits {
-                    reach.exits = 0;
+                    reach.exits = LinkSet::NONE;
                 }
             }
         }
@@ -217,10 +213,11 @@ impl<'a> Walk<'a> {
         place: &str,
         rule: &Rule,
         matched: Reach,
-        possible: Links,
+        possible: LinkSet,
         is_alike: bool,
     ) -> Option<Finding> {
-        if rule.checks_reverse_path && matched.entrances != 0 && self.router.links.len() > 1 {
+        if rule.checks_reverse_path && !matched.entrances.is_empty() && self.router.links.len() > 1
+        {
             return Some(Severity::Warning.says(format!(
                 "{place} is a strict reverse-path check, which drops replies on all links but one; \
                  make it loose (`fib saddr oif`, or `-m rpfilter --loose`), or exempt the links"
@@ -230,7 +227,7 @@ impl<'a> Walk<'a> {
         if translates && matched.traffic.family != Some(Family::V6) {
             self.masqueraded |= matched.exits;
         }
-        if matched.exits == 0 || replacement::is_left_alone(self.router, matched.traffic) {
+        if matched.exits.is_empty() || replacement::is_left_alone(self.router, matched.traffic) {
             return None;
         }
         match rule.action {
@@ -247,7 +244,7 @@ impl<'a> Walk<'a> {
         place: &str,
         action: Action,
         matched: Reach,
-        all: Links,
+        all: LinkSet,
     ) -> Finding {
         let problem = format!(
             "{place} tells links apart on the way out ({}), but the firewall sees the link that a \
@@ -273,7 +270,7 @@ impl<'a> Walk<'a> {
         }
         let problem = format!("{place} is an SNAT rule that synrace's own translation pre-empts");
         let (cure, snippet) = match owner {
-            0 => (
+            LinkSet::NONE => (
                 "to keep it, leave that traffic to the kernel",
                 replacement::bypass(matched.traffic),
             ),

@@ -2,10 +2,10 @@
 
 use ipnet::IpNet;
 
-use crate::check::Router;
-use crate::check::ruleset::Traffic;
-use crate::config::{Prefix, Protocol, Rule, Via};
-use crate::decide::expiry::{ICMP, ICMPV6, TCP, UDP};
+use crate::check::router::Router;
+use synrace_core::config::{Prefix, Protocol, Rule, Via};
+use synrace_linux::ruleset::Traffic;
+use synrace_net::{ICMP, ICMPV6, TCP, UDP};
 
 fn protocol(traffic: Traffic) -> Option<(Protocol, &'static str)> {
     match traffic.protocol? {

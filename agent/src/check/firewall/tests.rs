@@ -1,7 +1,8 @@
 use super::*;
-use crate::check::ruleset::{Base, Entry};
-use crate::config::Config;
-use crate::decide::links::{self, tests::network};
+use synrace_core::config::Config;
+use synrace_core::links;
+use synrace_linux::ruleset::{Base, Entry};
+use synrace_net::example::network;
 
 /// `oifname NAME`, where a name without its closing NUL is a wildcard.
 fn leaving_by(name: &str, action: Action) -> Rule {

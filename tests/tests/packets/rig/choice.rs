@@ -4,14 +4,14 @@ use std::cell::Cell;
 
 use bytemuck::bytes_of;
 use libbpf_rs::{MapCore, MapFlags};
-use synrace_common::{Matches, Pattern, Rule, Rulebook};
+use synrace_common::{LinkSet, Matches, Pattern, Rule, Rulebook};
 
 use super::{Connection, Fate, Packet, Router, udp};
 
 /// Races each flow afresh on these links, and falls back on the others.
 pub fn via(links: u8) -> Rule {
     Rule {
-        links,
+        links: LinkSet(links),
         falls_back: 1,
         order: [0, 1, 2, 3, 4, 5, 6, 7],
         ..Rule::default()

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use synrace_common::{FlowKey, Order, OrderKind};
+use synrace_common::{FlowKey, FlowUpdate, UpdateKind};
 
 use super::{ACK, Fate, Packet, Plan, RST, Router, SYN, Transport, at_port, received, sent};
 
@@ -132,10 +132,10 @@ impl Router<'_> {
     #[track_caller]
     pub fn offload(&self, link: usize, connection: Connection) -> Connection {
         let tcp = self.establish(link, connection);
-        self.obey(&[Order {
+        self.update_flows(&[FlowUpdate {
             key: tcp.key(),
-            kind: OrderKind::OFFLOAD,
-            witness: tcp.isn,
+            kind: UpdateKind::OFFLOAD,
+            expected: tcp.isn,
         }]);
         self.assert_sends(&tcp, ACK);
         self.forward_to_lan(link, &tcp.down(ACK));

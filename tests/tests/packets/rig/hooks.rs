@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use libbpf_rs::libbpf_sys::{BPF_F_TEST_SKB_CHECKSUM_COMPLETE, XDP_PASS, XDP_REDIRECT};
 use libbpf_rs::libbpf_sys::{bpf_prog_test_run_opts, bpf_test_run_opts};
 use nix::errno::Errno;
-use synrace_common::{MADE_UP_HOP_MAC, Order, REASONS, Tallies};
+use synrace_common::{Counters, FlowUpdate, MADE_UP_HOP_MAC, REASONS};
 
 use super::{Bytes, CLIENT_MAC, ETHERNET, Fate, LAN_MAC, Packet, Router, gateway_mac, link_mac};
 
@@ -97,7 +97,7 @@ impl Router<'_> {
 
     #[track_caller]
     pub fn egress_frame(&self, routed: usize, frame: &[u8]) -> Fate {
-        let before = self.tallies();
+        let before = self.counters();
         let (verdict, result) = self.run_tc("wan_egress", self.context(Side::Wan(routed)), frame);
         let mut copies = Vec::new();
         for (link, interface) in self.links.iter().enumerate() {
@@ -152,7 +152,7 @@ impl Router<'_> {
         } else {
             "wan_ingress"
         };
-        let before = self.tallies();
+        let before = self.counters();
         let (verdict, result) = self.run_tc(program, context, frame);
         self.counted_fate(&before, verdict, frame, &result)
             .unwrap_or_else(|| match verdict {
@@ -197,9 +197,12 @@ impl Router<'_> {
         );
     }
 
-    pub fn obey(&self, orders: &[Order]) {
-        let frame = [&[0; ETHERNET], bytemuck::cast_slice(orders)].concat();
-        assert_eq!(self.run_tc("obey", Context::default(), &frame).0, TC_OK);
+    pub fn update_flows(&self, updates: &[FlowUpdate]) {
+        let frame = [&[0; ETHERNET], bytemuck::cast_slice(updates)].concat();
+        assert_eq!(
+            self.run_tc("update_flows", Context::default(), &frame).0,
+            TC_OK
+        );
     }
 
     pub fn replay(&self, link: usize, frame: &[u8]) {
@@ -270,12 +273,12 @@ impl Router<'_> {
     #[track_caller]
     fn counted_fate(
         &self,
-        before: &Tallies,
+        before: &Counters,
         verdict: i32,
         frame: &[u8],
         result: &[u8],
     ) -> Option<Fate> {
-        let after = self.tallies();
+        let after = self.counters();
         let drops = counted(&before.drops, &after.drops);
         let passes = counted(&before.passes, &after.passes);
         match (verdict, &drops[..], &passes[..]) {

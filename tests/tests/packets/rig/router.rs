@@ -5,8 +5,10 @@ use std::net::IpAddr;
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use libbpf_rs::{MapCore, MapFlags, MapType, RingBufferBuilder};
-use synrace_common::{Address, Census, Event, EventKind, Family, Flow, FlowKey, Hop, Learned};
-use synrace_common::{Owner, Pulse, Site, Tallies, Timeouts, Transient, Uplink};
+use synrace_common::{
+    Address, EventKind, EventRecord, Family, Flow, FlowCounts, FlowKey, Hop, Learned, LinkSet,
+};
+use synrace_common::{Counters, Heartbeat, Owner, Site, Timeouts, Transient, Uplink};
 
 use super::{Interface, MAX_FLOWS, Machine, Plan, gateway_mac};
 
@@ -68,8 +70,8 @@ impl Router<'_> {
             refusal_wait_ms: u32::MAX,
             timeouts: TIMEOUTS,
             route_mtu: [1500; 2],
-            usable: [all; 2],
-            healthy: [all; 2],
+            usable: [LinkSet(all); 2],
+            healthy: [LinkSet(all); 2],
             // So few that flows collide in it.
             cache_slots: 4,
             cache_secrets: [1, 3, 5, 7, 9, 11]
@@ -146,7 +148,9 @@ impl Router<'_> {
     }
 
     pub fn set_usable(&self, links: u8) {
-        self.configure(|site| (site.usable, site.healthy) = ([links; 2], [links; 2]));
+        self.configure(|site| {
+            (site.usable, site.healthy) = ([LinkSet(links); 2], [LinkSet(links); 2])
+        });
     }
 
     /// A bond that carries both families, with the second modem as every class's device.
@@ -184,7 +188,7 @@ impl Router<'_> {
 
     fn own(&self, address: IpAddr, length: u32, link: usize, is_link_address: bool) {
         let owner = Owner {
-            links: 1 << link,
+            links: LinkSet(1 << link),
             is_link_address: is_link_address.into(),
         };
         let owners = self.machine.map("owners");
@@ -201,19 +205,19 @@ impl Router<'_> {
         };
         self.write(
             "pulse",
-            &Pulse {
+            &Heartbeat {
                 heartbeat_ns,
-                ..Pulse::default()
+                ..Heartbeat::default()
             },
         );
     }
 
-    pub fn tallies(&self) -> Tallies {
+    pub fn counters(&self) -> Counters {
         let per_cpu = self
             .machine
             .map("tallies")
             .lookup_percpu(&ONLY_ENTRY, MapFlags::ANY);
-        Tallies::total(
+        Counters::total(
             per_cpu
                 .unwrap()
                 .unwrap()
@@ -223,14 +227,15 @@ impl Router<'_> {
     }
 
     /// Takes the ring's events, each with its held frame.
-    pub fn take_records(&self) -> Vec<(Event, Vec<u8>)> {
+    pub fn take_records(&self) -> Vec<(EventRecord, Vec<u8>)> {
         let records = RefCell::new(Vec::new());
         let events = self.machine.map("events");
         let mut ring = RingBufferBuilder::new();
         ring.add(&events, |record| {
-            let (event, frame) = Event::from_record(record).unwrap();
+            let (event, frame) = record.split_at(size_of::<EventRecord>());
+            let event: EventRecord = pod_read_unaligned(event);
             // These come by the clock.
-            if event.kind != EventKind::TALKING {
+            if event.kind != EventKind::DESTINATION_USED {
                 records.borrow_mut().push((event, frame.to_vec()));
             }
             0
@@ -292,7 +297,7 @@ impl Router<'_> {
             ("transients", "flow"),
             ("mappings", "mapping"),
             ("fragments", "fragment"),
-            ("affinities", "habit"),
+            ("affinities", "remembered_link"),
             ("bonded", "bonded_flow"),
         ] {
             let (map, at) = (
@@ -326,7 +331,7 @@ impl Router<'_> {
     #[track_caller]
     pub fn flow_count(&self) -> u32 {
         let count = self.machine.map("flows").keys().count();
-        let census: Census = self.read("census");
+        let census: FlowCounts = self.read("census");
         assert_eq!(
             census.created - census.removed,
             count as u64,

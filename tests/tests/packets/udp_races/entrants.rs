@@ -1,6 +1,6 @@
 //! Which links race, by the rules, the links' standing and the affinity.
 
-use synrace_common::{Affinity, Algorithm, Rule, Site};
+use synrace_common::{Affinity, Algorithm, LinkSet, Rule, Site};
 
 use super::messages::*;
 use super::*;
@@ -24,16 +24,16 @@ fn the_links_are_a_syns_without_those_that_would_have_to_wait() {
         (via(0b110), |_| {}, &[1, 2]),
         (via(0b100), |_| {}, &[2]),
         (rule(Algorithm::FAILOVER, Affinity::BY_FLOW), |_| {}, &[0]),
-        (race, |site| site.shunned = [0b001; 2], &[1, 2]),
-        (race, |site| site.benched = [0b010; 2], &[0, 2]),
-        (race, |site| site.healthy = [0b101; 2], &[0, 2]),
-        (race, |site| site.outranking = [[0, 0, 0b011, 0, 0, 0, 0, 0]; 2], &[0, 1]),
-        (race, |site| site.less_handicapped[0] = 0b110, &[1, 2]),
-        (via(0b011), |site| site.less_handicapped[..2].fill(0b100), &[0, 1]),
-        (adaptive, |site| site.demoted = 0b010, &[0, 2]),
-        (adaptive, |site| site.demoted = 0b011, &[2]),
-        (race, |site| site.less_handicapped[..2].fill(0b100), &[2]),
-        (race, |site| site.demoted = 0b010, &[0, 1, 2]),
+        (race, |site| site.shunned = [LinkSet(0b001); 2], &[1, 2]),
+        (race, |site| site.benched = [LinkSet(0b010); 2], &[0, 2]),
+        (race, |site| site.healthy = [LinkSet(0b101); 2], &[0, 2]),
+        (race, |site| site.outranking = [[0, 0, 0b011, 0, 0, 0, 0, 0].map(LinkSet); 2], &[0, 1]),
+        (race, |site| site.less_handicapped[0] = LinkSet(0b110), &[1, 2]),
+        (via(0b011), |site| site.less_handicapped[..2].fill(LinkSet(0b100)), &[0, 1]),
+        (adaptive, |site| site.demoted = LinkSet(0b010), &[0, 2]),
+        (adaptive, |site| site.demoted = LinkSet(0b011), &[2]),
+        (race, |site| site.less_handicapped[..2].fill(LinkSet(0b100)), &[2]),
+        (race, |site| site.demoted = LinkSet(0b010), &[0, 1, 2]),
     ];
     with_races(|router, plan| {
         for (number, (rule, edit, links)) in rows.into_iter().enumerate() {
@@ -54,7 +54,7 @@ fn the_links_are_a_syns_without_those_that_would_have_to_wait() {
 #[test]
 fn without_the_agent_queries_try_links_that_were_dead() {
     with_races(|router, plan| {
-        router.configure(|site| site.healthy = [0b011; 2]);
+        router.configure(|site| site.healthy = [LinkSet(0b011); 2]);
         router.set_agent(Agent::Dead);
         router.assert_copies(&WWW.query(plan), &[0, 1, 2]);
         router.assert_delivers(2, &WWW.answer(plan, ANSWER));
@@ -109,7 +109,7 @@ fn quic_and_tcp_share_what_the_affinity_remembers() {
             if affinity != Affinity::SOFT {
                 assert_eq!(router.egress(&plan.connection().syn()).links(), [1]);
             }
-            router.configure(|site| site.healthy = [0b101; 2]);
+            router.configure(|site| site.healthy = [LinkSet(0b101); 2]);
             router.assert_copies(&from_port(5001), &[0, 2]);
         }
     });
@@ -137,7 +137,7 @@ fn queries_that_the_usual_links_ignore_go_on_to_the_standby() {
         with_races(|router, plan| {
             router.set_rule(rule(algorithm, Affinity::BY_FLOW));
             router.configure(|site| {
-                site.outranking = [[0, 0, 0b011, 0, 0, 0, 0, 0]; 2];
+                site.outranking = [[0, 0, 0b011, 0, 0, 0, 0, 0].map(LinkSet); 2];
             });
             let [first, second, third] = [1, 2, 3].map(|id| Dns { id, ..WWW });
             router.assert_copies(&first.query(plan), usual);

@@ -57,10 +57,10 @@ impl Router<'_> {
 
     /// The number of races, and each link's wins.
     fn score(&self, protocol: usize) -> (u64, [u64; 3]) {
-        let tallies = self.tallies();
-        assert_eq!((tallies.races, tallies.wins), (0, [0; 8]));
-        let wins = [0, 1, 2].map(|link| tallies.datagram_wins[protocol][link]);
-        (tallies.datagram_races[protocol], wins)
+        let counters = self.counters();
+        assert_eq!((counters.races, counters.wins), (0, [0; 8]));
+        let wins = [0, 1, 2].map(|link| counters.datagram_wins[protocol][link]);
+        (counters.datagram_races[protocol], wins)
     }
 
     /// Moves the start of every race back.

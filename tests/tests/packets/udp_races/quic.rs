@@ -1,6 +1,6 @@
 //! Which datagrams are copied, and which link keeps the flow.
 
-use synrace_common::Learned;
+use synrace_common::{Learned, LinkSet};
 
 use super::messages::*;
 use super::*;
@@ -169,7 +169,7 @@ fn a_raced_flow_still_leaves_a_dead_link() {
         let data = to_server(plan, b"1-RTT");
         router.egress(&hello(plan));
         router.assert_delivers(2, &server_hello(plan, CLIENT_ID));
-        router.configure(|site| site.healthy = [0b011; 2]);
+        router.configure(|site| site.healthy = [LinkSet(0b011); 2]);
         router.assert_copies(&data, &[0]);
         router.assert_delivers(0, &data.reply());
     });

@@ -1,0 +1,133 @@
+//! When a flow has been idle for too long, and how often to look.
+
+use std::time::Duration;
+
+use synrace_common::{
+    ArrivalKey, BondedFlow, DNS_PORT, Flow, FlowCounts, FlowKey, FlowState, Site, Timeouts,
+};
+use synrace_net::{ICMP, ICMPV6, TCP, UDP};
+
+/// Most DNS flows are one exchange, and RFC 4787 allows a shorter time for a well-known port.
+const DNS_SECONDS: u32 = 30;
+
+pub fn idle_seconds(flow: &Flow, now: u32) -> u32 {
+    now.saturating_sub(flow.last_seen)
+}
+
+/// Its link has been given up, renumbered or removed.
+pub fn is_stranded(key: &FlowKey, flow: &Flow, site: &Site) -> bool {
+    let link = site.links.get(usize::from(flow.link));
+    link.is_none_or(|link| link.uplinks[key.family()].epoch != flow.link_epoch)
+}
+
+pub fn has_expired(
+    key: &FlowKey,
+    flow: &Flow,
+    timeouts: &Timeouts,
+    lease: Duration,
+    now: u32,
+) -> bool {
+    let timeout = match key.protocol {
+        TCP if flow.state == FlowState::ESTABLISHED => timeouts.tcp_established,
+        TCP => timeouts.tcp_transitory,
+        ICMP | ICMPV6 => timeouts.icmp,
+        UDP if key.remote_port == DNS_PORT => timeouts.udp.min(DNS_SECONDS),
+        _ => timeouts.udp,
+    };
+    // The fast path notes the time only when it renews a lease.
+    let unnoticed = u32::from(flow.offloaded) * lease.as_secs() as u32;
+    idle_seconds(flow, now) > timeout + unnoticed
+}
+
+/// By the timeouts of a flow on a link. The datapath sees only what the client sends.
+pub fn is_live_in_bond(
+    key: &ArrivalKey,
+    bonded: &BondedFlow,
+    timeouts: &Timeouts,
+    now: u32,
+) -> bool {
+    let key = FlowKey {
+        protocol: key.protocol(),
+        remote_port: key.remote_port,
+        ..FlowKey::default()
+    };
+    let flow = Flow {
+        state: bonded.state,
+        last_seen: bonded.last_seen,
+        ..Flow::default()
+    };
+    flow.state != FlowState::CLOSED && !has_expired(&key, &flow, timeouts, Default::default(), now)
+}
+
+/// Keeps sweeping under a quarter of a percent of a core, unless flows are being turned away.
+pub fn pause_after_sweep(took: Duration, timeouts: &Timeouts, is_overflowing: bool) -> Duration {
+    let Timeouts {
+        tcp_established,
+        tcp_transitory,
+        udp,
+        icmp,
+        ..
+    } = *timeouts;
+    let shortest = tcp_established.min(tcp_transitory).min(udp).min(icmp);
+    let usual = Duration::from_secs((shortest / 2).clamp(1, 10).into());
+    usual.max(took * if is_overflowing { 20 } else { 400 })
+}
+
+/// Without an agent the map evicts flows uncounted. A flow that was there when a sweep began was
+/// either seen or removed during it, so this many at least are missing.
+pub fn evicted(before: FlowCounts, seen: u64, after: FlowCounts) -> u64 {
+    before
+        .live()
+        .saturating_sub(seen + after.removed.saturating_sub(before.removed))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TIMEOUTS: Timeouts = Timeouts {
+        tcp_established: 7440,
+        tcp_transitory: 240,
+        udp: 300,
+        icmp: 60,
+        affinity: 1800,
+    };
+
+    #[test]
+    fn each_kind_of_flow_lives_for_its_own_time() {
+        let lease = Duration::from_secs(2);
+        for (protocol, remote_port, state, offloaded, seconds) in [
+            (TCP, 443, FlowState::ESTABLISHED, 0, 7440),
+            (TCP, 443, FlowState::ESTABLISHED, 1, 7442),
+            (TCP, 443, FlowState::CLOSING, 0, 240),
+            (UDP, 443, FlowState::ESTABLISHED, 0, 300),
+            (UDP, 53, FlowState::ESTABLISHED, 0, 30),
+            (ICMPV6, 0, FlowState::ESTABLISHED, 0, 60),
+        ] {
+            let key = FlowKey {
+                protocol,
+                remote_port,
+                ..FlowKey::default()
+            };
+            let flow = Flow {
+                state,
+                offloaded,
+                last_seen: 100,
+                ..Flow::default()
+            };
+            assert!(
+                !has_expired(&key, &flow, &TIMEOUTS, lease, 99),
+                "seen since `now`"
+            );
+            assert!(!has_expired(&key, &flow, &TIMEOUTS, lease, 100 + seconds));
+            assert!(has_expired(&key, &flow, &TIMEOUTS, lease, 101 + seconds));
+        }
+    }
+
+    #[test]
+    fn churn_during_a_sweep_is_not_taken_for_eviction() {
+        let counts = |created, removed| FlowCounts { created, removed };
+        assert_eq!(evicted(counts(100, 0), 70, counts(500, 30)), 0);
+        assert_eq!(evicted(counts(100, 0), 60, counts(100, 30)), 10);
+    }
+}

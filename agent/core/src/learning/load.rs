@@ -1,0 +1,102 @@
+//! What one direction of a link is carrying now, and has yet to carry.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+/// Indexes of the arrays that are by direction.
+pub const DOWN: usize = 0;
+pub const UP: usize = 1;
+
+/// Flows that fall quiet within this of each other stop counting together.
+const TICK: Duration = Duration::from_millis(50);
+const RATE_SECONDS: f64 = 0.5;
+
+#[derive(Clone, Copy, Default)]
+struct Work {
+    flows: f64,
+    bytes: f64,
+}
+
+/// One flow's part in a `Load`.
+#[derive(Clone, Copy)]
+pub struct Reservation {
+    until: Instant,
+    bytes: f64,
+    /// It has carried more than was expected of it, so it may be a stream that needs little.
+    is_overdue: bool,
+}
+
+#[derive(Default)]
+pub struct Load {
+    /// All bytes ever.
+    pub delivered: u64,
+    rate: Option<(Instant, f64)>,
+    /// By the time when it lapses: the work that is expected, and the overdue.
+    work: BTreeMap<Instant, [Work; 2]>,
+}
+
+impl Load {
+    pub fn deliver(&mut self, now: Instant, bytes: u64) {
+        self.delivered += bytes;
+        self.rate = Some((
+            now,
+            self.bytes_per_second(now) + bytes as f64 / RATE_SECONDS,
+        ));
+    }
+
+    fn bytes_per_second(&self, now: Instant) -> f64 {
+        self.rate.map_or(0.0, |(then, rate)| {
+            rate * (-now.saturating_duration_since(then).as_secs_f64() / RATE_SECONDS).exp()
+        })
+    }
+
+    /// Counts a flow until it has been quiet for `timeout`. One that has outgrown its expected size
+    /// is taken to go on for as long again.
+    pub fn reserve(
+        &mut self,
+        now: Instant,
+        timeout: Duration,
+        expected: f64,
+        done: f64,
+    ) -> Reservation {
+        while self
+            .work
+            .first_entry()
+            .filter(|first| *first.key() < now)
+            .map(|e| e.remove())
+            .is_some()
+        {}
+        let wanted = now + timeout;
+        let near = self.work.range(wanted..wanted + TICK).next();
+        let reservation = Reservation {
+            until: near.map_or(wanted + TICK, |(until, _)| *until),
+            bytes: (expected - done).abs(),
+            is_overdue: done > expected,
+        };
+        let work = &mut self.work.entry(reservation.until).or_default()
+            [usize::from(reservation.is_overdue)];
+        work.flows += 1.0;
+        work.bytes += reservation.bytes;
+        reservation
+    }
+
+    pub fn release(&mut self, reservation: Reservation) {
+        if let Some(work) = self.work.get_mut(&reservation.until) {
+            let work = &mut work[usize::from(reservation.is_overdue)];
+            work.flows -= 1.0;
+            work.bytes -= reservation.bytes;
+        }
+    }
+
+    /// The bytes of other flows that the link would carry while a new one carries `size`. Flows
+    /// share evenly, so none gets more than that; and overdue ones count as far as the link is full.
+    pub fn competing_bytes(&self, now: Instant, size: f64, capacity: f64) -> f64 {
+        let [expected, overdue] = [0, 1].map(|kind| {
+            let (flows, bytes) = (self.work.range(now..)).fold((0.0, 0.0), |sum, (_, work)| {
+                (sum.0 + work[kind].flows, sum.1 + work[kind].bytes)
+            });
+            f64::min(bytes, flows * size).max(0.0)
+        });
+        expected + overdue * (self.bytes_per_second(now) / capacity).min(1.0)
+    }
+}

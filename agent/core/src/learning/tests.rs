@@ -1,0 +1,316 @@
+//! `adaptive` in simulated time, over links that carry a doubling window up to their rate.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use synrace_common::Answer;
+
+use super::*;
+
+fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+#[derive(Clone, Copy)]
+struct Link {
+    rtt: Duration,
+    mbit: f64,
+    /// A flow gets no more than this.
+    most_bytes: u32,
+}
+
+fn link(rtt: u64, mbit: f64) -> Link {
+    Link {
+        rtt: ms(rtt),
+        mbit,
+        most_bytes: u32::MAX,
+    }
+}
+
+struct World {
+    learning: Learning,
+    links: Vec<Link>,
+    now: Instant,
+    host: Address,
+    flows: u32,
+}
+
+impl World {
+    fn new(links: &[Link]) -> Self {
+        Self {
+            learning: Learning::default(),
+            links: links.to_vec(),
+            now: Instant::now(),
+            host: host(1),
+            flows: 0,
+        }
+    }
+
+    fn tell(&mut self, event: Event) {
+        self.learning.on_event(self.now, &event, &Site::default());
+    }
+
+    /// Runs a race, and returns its winner.
+    fn connect(&mut self) -> Connection {
+        self.flows += 1;
+        let mut flow = Connection::default();
+        (flow.id.client_isn, flow.id.key.remote_address) = (self.flows, self.host);
+        for (link, Link { rtt, .. }) in (0..).zip(self.links.clone()) {
+            self.tell(Event::Lost(answer(flow.on_link(link), Some(rtt))));
+        }
+        let all = (0..self.links.len()).collect();
+        let trial = self
+            .learning
+            .plan(self.now, self.host, all, LinkSet::NONE)
+            .trial;
+        let advice = self.learning.advise(self.now, self.host, all, trial);
+        let winner = all.slots().min_by_key(|slot| {
+            (
+                advice.last_resorts.map(|links| links.contains(*slot)),
+                self.links[*slot].rtt + advice.handicaps[*slot],
+            )
+        });
+        flow.link = winner.unwrap();
+        self.tell(won(flow, 0));
+        flow
+    }
+
+    /// From byte `from` on, with the window starting afresh.
+    fn carry(&mut self, flow: &mut Connection, bytes: u32) {
+        let (link, start, from) = (self.links[flow.link], self.now, flow.acks[DOWN]);
+        for done in (1..=bytes.div_ceil(16_384)).map(|step| bytes.min(step * 16_384)) {
+            let rounds = transfers::slow_start_rounds(done.into()).ceil();
+            let sending = Duration::from_secs_f64(f64::from(done) * 8.0 / link.mbit / 1e6);
+            self.now = start + link.rtt.mul_f64(rounds).max(link.rtt + sending);
+            flow.acks[DOWN] = from + done;
+            self.tell(Event::Progressed(*flow));
+        }
+    }
+
+    fn download(&mut self, bytes: u32) -> usize {
+        let mut flow = self.connect();
+        let bytes = bytes.min(self.links[flow.link].most_bytes);
+        self.carry(&mut flow, bytes);
+        self.tell(Event::Finished(flow));
+        self.now += ms(100);
+        flow.link
+    }
+
+    fn downloads(&mut self, count: usize, bytes: u32) -> Vec<usize> {
+        (0..count).map(|_| self.download(bytes)).collect()
+    }
+}
+
+fn answer(connection: Connection, rtt: Option<Duration>) -> Answer {
+    Answer {
+        connection,
+        rtt,
+        ..Answer::default()
+    }
+}
+
+fn won(flow: Connection, picked: u8) -> Event<'static> {
+    Event::Won {
+        answer: answer(flow, None),
+        picked: LinkSet(picked),
+    }
+}
+
+fn host(number: u8) -> Address {
+    IpAddr::from([203, 0, 113, number]).into()
+}
+
+fn count(links: &[usize], slot: usize) -> usize {
+    links.iter().filter(|link| **link == slot).count()
+}
+
+#[test]
+fn large_flows_take_the_wide_link_and_small_ones_the_short_link() {
+    let mut world = World::new(&[link(10, 10.0), link(25, 200.0)]);
+    assert_eq!(world.downloads(6, 3_000_000), [0, 1, 1, 1, 1, 1]);
+    world.host = host(2);
+    assert_eq!(world.downloads(4, 5000), [1, 0, 0, 0]);
+    assert_eq!(world.learning.demoted(world.now), LinkSet::NONE);
+    let measured = world.learning.bytes_per_second(world.now, 0, DOWN).unwrap();
+    assert!((1.2e6..1.3e6).contains(&measured), "{measured}");
+}
+
+#[test]
+fn where_only_the_rtt_matters_it_is_a_plain_race() {
+    let mut world = World::new(&[link(120, 300.0), link(80, 300.0)]);
+    assert_eq!(world.downloads(100, 1_000_000), [1; 100]);
+}
+
+#[test]
+fn it_leaves_a_link_that_has_slowed_and_finds_out_when_that_is_over() {
+    let mut world = World::new(&[link(20, 2.0), link(20, 6.0)]);
+    assert_eq!(world.downloads(8, 2_000_000)[2..], [1; 6]);
+    world.links[1].mbit = 0.6;
+    let after_the_drop = world.downloads(400, 2_000_000);
+    assert_eq!(after_the_drop[..12], [1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
+    assert!(
+        (2..=5).contains(&count(&after_the_drop, 1)),
+        "{after_the_drop:?}"
+    );
+    world.links[1].mbit = 6.0;
+    assert!(count(&world.downloads(200, 2_000_000)[130..], 1) > 65);
+}
+
+#[test]
+fn one_unlucky_transfer_is_soon_forgiven() {
+    let mut world = World::new(&[link(20, 100.0), link(20, 60.0)]);
+    world.downloads(10, 3_000_000);
+    world.links[0].mbit = 35.0;
+    assert_eq!(world.download(3_000_000), 0);
+    world.links[0].mbit = 100.0;
+    assert!(count(&world.downloads(15, 3_000_000), 1) <= 4);
+}
+
+#[test]
+fn a_burst_is_spread_by_capacity() {
+    let mut world = World::new(&[link(10, 10.0), link(20, 40.0)]);
+    let burst = |world: &mut World| (0..50).map(|_| world.connect().link).collect::<Vec<_>>();
+    assert!(
+        (24..=27).contains(&count(&burst(&mut world), 0)),
+        "nothing is known yet"
+    );
+    world.now += ms(5000);
+    world.downloads(4, 5_000_000);
+    assert!((9..=11).contains(&count(&burst(&mut world), 0)));
+}
+
+#[test]
+fn a_slow_host_or_an_idle_connection_says_nothing_against_a_link() {
+    let mut world = World::new(&[link(10, 100.0), link(30, 50.0)]);
+    world.downloads(3, 10_000_000);
+    let before = world.learning.bytes_per_second(world.now, 0, DOWN).unwrap();
+    let mut kept_open = world.connect();
+    for _ in 0..5 {
+        world.carry(&mut kept_open, 10_000_000);
+        world.now += ms(3000);
+        world
+            .learning
+            .advance(world.now, &Site::default(), |_| None);
+    }
+    world.links = vec![link(10, 1.0), link(30, 1.0)];
+    for number in 2..20 {
+        world.host = host(number);
+        world.download(200_000);
+    }
+    let after = world.learning.bytes_per_second(world.now, 0, DOWN).unwrap();
+    assert!(after > before * 0.9, "{before} fell to {after}");
+    assert_eq!(world.learning.demoted(world.now), LinkSet::NONE);
+}
+
+#[test]
+fn a_link_that_carries_nothing_is_demoted_retried_and_restored() {
+    for most_bytes in [0, 300] {
+        let mut world = World::new(&[
+            Link {
+                most_bytes,
+                ..link(2, 100.0)
+            },
+            link(30, 100.0),
+        ]);
+        assert_eq!(world.downloads(10, 20_000), [0, 0, 1, 1, 0, 1, 1, 1, 1, 1]);
+        assert!(
+            world
+                .learning
+                .why_demoted(world.now, 0)
+                .unwrap()
+                .contains("no data")
+        );
+        world.now += ms(10_000);
+        assert_eq!(world.downloads(3, 20_000), [0, 1, 1]);
+        world.links[0].most_bytes = u32::MAX;
+        world.now += ms(20_000);
+        assert_eq!(world.downloads(3, 20_000), [0; 3]);
+        assert_eq!(world.learning.demoted(world.now), LinkSet::NONE);
+    }
+}
+
+#[test]
+fn a_link_that_carries_little_is_demoted() {
+    let mut world = World::new(&[link(2, 0.5), link(30, 100.0)]);
+    assert_eq!(world.downloads(3, 1_000_000), [0, 1, 1]);
+    let reason = world.learning.why_demoted(world.now, 0).unwrap();
+    assert!(reason.starts_with("it carries 0.50 Mbit/s"), "{reason}");
+}
+
+#[test]
+fn hosts_that_say_little_demote_nothing() {
+    for pattern in [
+        &[100][..],
+        &[100, 100, 50_000],
+        &[100, 100, 100, 50_000, 100, 50_000],
+    ] {
+        let mut world = World::new(&[link(10, 100.0), link(30, 100.0)]);
+        let links: Vec<_> = pattern
+            .iter()
+            .cycle()
+            .take(100)
+            .map(|bytes| world.download(*bytes))
+            .collect();
+        assert!(
+            count(&links, 1) <= 2 && world.learning.demoted(world.now).is_empty(),
+            "{links:?}"
+        );
+    }
+}
+
+#[test]
+fn a_bandit_gives_up_a_link_that_refuses_or_ignores_the_host() {
+    let site = Site {
+        healthy: [LinkSet(0b11); 2],
+        ..Site::default()
+    };
+    let flow = Connection {
+        algorithm: Algorithm::EPSILON_GREEDY,
+        choices: LinkSet(0b11),
+        ..Connection::default()
+    };
+    let refused = Event::Refused {
+        answer: answer(flow.on_link(1), None),
+        frame: &[],
+    };
+    for failure in [refused, won(flow, 0b10)] {
+        let (mut learning, now) = (Learning::default(), Instant::now());
+        let finished = Event::Finished(Connection {
+            acks: [9000, 0],
+            ..flow
+        });
+        for event in [won(flow, 0b01), finished, failure] {
+            learning.on_event(now, &event, &site);
+        }
+        let odds: Vec<_> = learning
+            .take_new_odds()
+            .iter()
+            .map(|(_, odds)| odds.links[1] / 100)
+            .collect();
+        assert_eq!(odds, [600, 30]);
+    }
+}
+
+#[test]
+fn a_lasting_slowdown_is_not_forgiven() {
+    let mut world = World::new(&[link(70, 100.0), link(90, 25.0)]);
+    world.downloads(10, 2_000_000);
+    world.links[0].mbit = 5.0;
+    assert_eq!(world.download(900_000), 0);
+    assert_eq!(world.downloads(20, 2_000_000), [1; 20]);
+}
+
+#[test]
+fn only_a_host_that_serves_files_loses_its_soft_affinity() {
+    for (bytes, is_overruled) in [(5000, false), (1_000_000, true)] {
+        let mut world = World::new(&[link(40, 100.0), link(46, 100.0)]);
+        world.downloads(3, bytes);
+        let mut plan = |favourite| {
+            world
+                .learning
+                .plan(world.now, world.host, LinkSet(0b11), LinkSet(favourite))
+        };
+        assert!(!plan(0b01).overrules_soft_affinity);
+        assert_eq!(plan(0b10).overrules_soft_affinity, is_overruled);
+    }
+}

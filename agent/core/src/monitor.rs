@@ -1,0 +1,279 @@
+//! Judges the links in both families by what the datapath sees, and lays its verdicts over the
+//! control thread's snapshot.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use synrace_common::{Event, Family, Learned, LinkSet, MAX_LINKS, Probe};
+
+use crate::config::{Cancel, Config};
+use crate::health::Health;
+use crate::health::failback::Failback;
+use crate::snapshot::{Snapshot, Verdicts};
+
+const IDLE_POLL: Duration = Duration::from_millis(250);
+/// How often the datapath is asked while there is traffic.
+const POLL: Duration = Duration::from_millis(20);
+/// While a flow waits for a verdict, every step that falls between two polls adds to its gap.
+const URGENT_POLL: Duration = Duration::from_millis(4);
+const STAY_ALERT: Duration = Duration::from_secs(2);
+
+pub struct Monitor {
+    families: [FamilyMonitor; 2],
+    /// When `poll` should next be called.
+    pub due: Instant,
+    alert_until: Instant,
+    last_poll: Learned,
+}
+
+#[derive(Default)]
+struct FamilyMonitor {
+    health: Health,
+    failback: Failback,
+    failing_back: [LinkSet; MAX_LINKS],
+    /// By link: the outage whose flows were last reset.
+    abandoned: [Option<Instant>; MAX_LINKS],
+    /// How often that has happened. It is added to the snapshot's epoch, so each thread can end a
+    /// link's flows without knowing of the other.
+    epochs: [u8; MAX_LINKS],
+}
+
+#[derive(Default)]
+pub struct Poll {
+    pub probes: Vec<Probe>,
+    /// The links that have now been down for the grace period.
+    pub abandoned: Vec<(usize, Family)>,
+}
+
+impl Monitor {
+    pub fn new(now: Instant, last_poll: Learned) -> Self {
+        Self {
+            families: Default::default(),
+            due: now,
+            alert_until: now,
+            last_poll,
+        }
+    }
+
+    /// At a start, `before` has no links, and the `site` that an earlier agent has left.
+    pub fn configure(&mut self, now: Instant, before: &Verdicts, snapshot: &Snapshot) {
+        let old = &before.site;
+        for (family, FamilyMonitor { health, .. }) in
+            Family::ALL.into_iter().zip(&mut self.families)
+        {
+            let index = family as usize;
+            (before.links_replaced_in(snapshot).slots()).for_each(|slot| health.forget(slot));
+            health.configure(snapshot.config.health.for_family(family));
+            health.set_usable(now, snapshot.site.usable[index]);
+            if before.snapshot.links.is_empty() && !old.healthy[index].is_empty() {
+                // A benched link may be only degraded, so it has to be judged afresh.
+                let working = old.healthy[index] | old.benched[index];
+                health.presume_dead(now, old.usable[index] & !working);
+            }
+        }
+    }
+
+    pub fn on_event(&mut self, now: Instant, event: &Event, config: &Config) {
+        match *event {
+            Event::DestinationUsed(host) => self.health(Family::of(host)).on_destination(now, host),
+            Event::ProbeAnswered(probe) => self
+                .health(Family::of(probe.target))
+                .on_probe_answer(now, probe),
+            _ => {}
+        }
+        let Some(answer) = event.answer() else { return };
+        let health = self.health(answer.connection.remote().family());
+        // A socket that is bound to a link may be talking to nothing further away than its modem.
+        if let Some(rtt) = answer.rtt.filter(|_| answer.entrants.has_several()) {
+            health.on_handshake(now, answer.connection.link, rtt);
+        }
+        // After an immediate reset, a loser's silence means nothing.
+        if matches!(event, Event::Won { .. }) && config.cancel == Cancel::Timed {
+            health.on_race_won(now, answer.entrants & !answer.refused & !answer.answered);
+        }
+    }
+
+    fn health(&mut self, family: Family) -> &mut Health {
+        &mut self.families[family as usize].health
+    }
+
+    pub fn poll(&mut self, now: Instant, learned: &Learned, verdicts: &Verdicts) -> Poll {
+        self.note_traffic(now, learned);
+        let grace = Duration::from_secs(verdicts.snapshot.config.health.grace_seconds.into());
+        let mut poll = Poll::default();
+        for (family, own) in Family::ALL.into_iter().zip(&mut self.families) {
+            poll.probes.extend(own.health.advance(now));
+            let proven = own.health.proven();
+            let outranking =
+                verdicts.site.outranking[family as usize].map(|better| better & proven);
+            own.failing_back = own.failback.advance(now, outranking, grace);
+            // A reset helps a client only if there is another link for it to reconnect on.
+            if verdicts.site.healthy[family as usize].is_empty() {
+                continue;
+            }
+            for slot in verdicts.snapshot.links.iter().map(|link| link.slot) {
+                let lost_at = own.health.lost_at(slot);
+                if lost_at.is_some_and(|lost| now - lost >= grace) && own.abandoned[slot] != lost_at
+                {
+                    own.abandoned[slot] = lost_at;
+                    own.epochs[slot] = own.epochs[slot].wrapping_add(1);
+                    poll.abandoned.push((slot, family));
+                }
+            }
+        }
+        let healths = self.families.each_ref().map(|own| &own.health);
+        let pause = match () {
+            () if healths.iter().any(|health| health.is_urgent()) => URGENT_POLL,
+            () if healths.iter().any(|health| health.is_busy(now)) || now < self.alert_until => {
+                POLL
+            }
+            () => IDLE_POLL,
+        };
+        self.due = now + pause;
+        poll
+    }
+
+    fn note_traffic(&mut self, now: Instant, learned: &Learned) {
+        for (family, FamilyMonitor { health, .. }) in self.families.iter_mut().enumerate() {
+            let hops = learned.hops[family].iter().zip(self.last_poll.hops[family]);
+            for (slot, (hop, before)) in hops.enumerate() {
+                let has_heard = hop.heard_at != before.heard_at;
+                let has_asked = hop.asked_at != before.asked_at;
+                if has_heard {
+                    health.on_heard(now, slot);
+                }
+                let is_answered = hop.heard_at.wrapping_sub(hop.asked_at).cast_signed() >= 0;
+                if has_asked && !(has_heard && is_answered) {
+                    health.on_flow_waiting(now, slot);
+                }
+                if has_asked {
+                    self.alert_until = now + STAY_ALERT;
+                }
+            }
+        }
+        self.last_poll = *learned;
+    }
+
+    pub fn judge(&mut self, snapshot: Arc<Snapshot>, demoted: LinkSet) -> Verdicts {
+        let (mut site, mut tiers) = (snapshot.site, [0; MAX_LINKS]);
+        (snapshot.links.iter()).for_each(|link| tiers[link.slot] = link.tier);
+        site.demoted = demoted;
+        for (family, own) in Family::ALL.into_iter().zip(&mut self.families) {
+            let (index, sets) = (family as usize, own.health.link_sets(site.draining, &tiers));
+            (own.health).set_standby(LinkSet::ALL.filter(|slot| !sets.outranking[slot].is_empty()));
+            site.outranking[index] = sets.outranking;
+            site.healthy[index] = sets.healthy;
+            site.shunned[index] = sets.shunned;
+            site.benched[index] = sets.benched;
+            let best = snapshot.links.iter().min_by_key(|link| {
+                (
+                    !link.is_usable(family),
+                    !sets.healthy.contains(link.slot),
+                    sets.shunned.contains(link.slot),
+                    link.tier,
+                    demoted.contains(link.slot),
+                    link.handicap,
+                    link.uplink(family).metric,
+                )
+            });
+            site.preferred[index] = best.map_or(0, |link| link.slot as u8);
+            for (link, added) in site.links.iter_mut().zip(own.epochs) {
+                link.uplinks[index].epoch = link.uplinks[index].epoch.wrapping_add(added);
+            }
+        }
+        let families = self.families.each_ref();
+        Verdicts {
+            snapshot,
+            site,
+            states: families.map(|own| std::array::from_fn(|slot| own.health.state(slot))),
+            failback: families.map(|own| own.failing_back),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::health::State;
+    use crate::snapshot::tests::verdicts;
+
+    /// Two links and a host to ping, in simulated time.
+    struct World {
+        monitor: Monitor,
+        verdicts: Verdicts,
+        now: Instant,
+    }
+
+    impl World {
+        /// `healthy` is what an earlier agent believed.
+        fn adopting(healthy: u8) -> Self {
+            let (now, wanted) = (
+                Instant::now(),
+                verdicts(2, "health.targets = ['203.0.113.1']"),
+            );
+            let mut monitor = Monitor::new(now, Learned::default());
+            let mut left = Verdicts::default();
+            (left.site, left.site.healthy) = (wanted.site, [LinkSet(healthy); 2]);
+            monitor.configure(now, &left, &wanted.snapshot);
+            let verdicts = monitor.judge(wanted.snapshot, LinkSet::NONE);
+            Self {
+                monitor,
+                verdicts,
+                now,
+            }
+        }
+
+        fn run(&mut self, seconds: u64, working: u8) {
+            let (end, snapshot) = (
+                self.now + Duration::from_secs(seconds),
+                self.verdicts.snapshot.clone(),
+            );
+            while self.monitor.due < end {
+                self.now = self.monitor.due;
+                for probe in self
+                    .monitor
+                    .poll(self.now, &Learned::default(), &self.verdicts)
+                    .probes
+                {
+                    if LinkSet(working).contains(probe.slot) {
+                        (self.monitor).on_event(
+                            self.now,
+                            &Event::ProbeAnswered(probe),
+                            &snapshot.config,
+                        );
+                    }
+                }
+                self.verdicts = self.monitor.judge(snapshot.clone(), LinkSet::NONE);
+            }
+        }
+
+        fn epochs(&self) -> [u8; 2] {
+            [0, 1].map(|slot| self.verdicts.site.links[slot].uplinks[0].epoch)
+        }
+    }
+
+    #[test]
+    fn a_dead_link_is_left_at_once_and_its_flows_are_ended_once_after_the_grace() {
+        let mut world = World::adopting(0b11);
+        world.run(5, 0b11);
+        let before = world.verdicts.clone();
+        assert_eq!(before.preferred(Family::V4).unwrap().name, "wan2");
+        world.run(8, 0b01);
+        assert_eq!(world.verdicts.preferred(Family::V4).unwrap().name, "wan1");
+        assert!(!world.verdicts.ends_more_flows_than(&before));
+        world.run(60, 0b01);
+        assert!(world.verdicts.ends_more_flows_than(&before));
+        assert_eq!(world.epochs(), [1, 2]);
+    }
+
+    #[test]
+    fn an_earlier_agents_verdict_holds_until_the_link_answers() {
+        let mut world = World::adopting(0b01);
+        assert_eq!(world.verdicts.states[0][1].0, State::Down);
+        world.run(3, 0b11);
+        assert_eq!(
+            (world.verdicts.states[0][1].0, world.epochs()),
+            (State::Up, [1, 1])
+        );
+    }
+}

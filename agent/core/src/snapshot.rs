@@ -1,0 +1,119 @@
+//! What the two threads tell each other.
+
+use std::sync::Arc;
+
+use synrace_common::{Family, Flow, FlowKey, LinkSet, MAX_LINKS, Site};
+
+use crate::config::Config;
+use crate::health::State;
+use crate::links::Link;
+
+/// All that the control thread has settled. It never changes once it is sent.
+#[derive(Clone, Default, PartialEq)]
+pub struct Snapshot {
+    pub config: Config,
+    pub links: Vec<Link>,
+    /// The race thread fills in the fields that depend on the links' health.
+    pub site: Site,
+}
+
+/// A snapshot, and what the race thread makes of its links.
+#[derive(Clone, Default)]
+pub struct Verdicts {
+    pub snapshot: Arc<Snapshot>,
+    /// What the datapath's `site` map holds.
+    pub site: Site,
+    /// By family and link, with the reason for a state that probes have led to.
+    pub states: [[(State, Option<&'static str>); MAX_LINKS]; 2],
+    /// As `Site::outranking`, but only the links that have worked for the grace period.
+    pub failback: [[LinkSet; MAX_LINKS]; 2],
+}
+
+impl PartialEq for Verdicts {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.snapshot, &other.snapshot)
+            && (&self.site, &self.states, &self.failback)
+                == (&other.site, &other.states, &other.failback)
+    }
+}
+
+impl Verdicts {
+    pub fn state(&self, link: &Link, family: Family) -> State {
+        self.states[family as usize][link.slot].0
+    }
+
+    /// Why the link is not up in this family.
+    pub fn reason<'a>(&self, link: &'a Link, family: Family) -> Option<&'a str> {
+        (link.obstacle(family)).or(self.states[family as usize][link.slot].1)
+    }
+
+    pub fn is_outranked(&self, link: &Link, family: Family) -> bool {
+        !self.site.outranking[family as usize][link.slot].is_empty()
+    }
+
+    /// A link of a better tier works, in every family that this one has.
+    pub fn stands_by(&self, link: &Link) -> bool {
+        let is_outranked = |family| self.is_outranked(link, family);
+        let is_out = |family| is_outranked(family) || !link.is_usable(family);
+        Family::ALL.into_iter().any(is_outranked) && Family::ALL.into_iter().all(is_out)
+    }
+
+    /// The link for what cannot be raced, if it works.
+    pub fn preferred(&self, family: Family) -> Option<&Link> {
+        let slot = usize::from(self.site.preferred[family as usize]);
+        let link = self.snapshot.links.iter().find(|link| link.slot == slot);
+        link.filter(|_| self.site.healthy[family as usize].contains(slot))
+    }
+
+    /// The slots that another link takes over.
+    pub fn links_replaced_in(&self, next: &Snapshot) -> LinkSet {
+        LinkSet::ALL
+            .filter(|slot| self.site.links[slot].port.name != next.site.links[slot].port.name)
+    }
+
+    pub fn must_fail_back(&self, key: &FlowKey, flow: &Flow) -> bool {
+        let (family, slot) = (key.family(), usize::from(flow.link) % MAX_LINKS);
+        (self.failback[family][slot] & self.site.outranking[family][slot]).intersects(flow.choices)
+    }
+
+    /// Whether flows may have to end that could stay under the `earlier` verdicts.
+    pub fn ends_more_flows_than(&self, earlier: &Self) -> bool {
+        let epochs = |site: &Site| {
+            site.links
+                .map(|link| link.uplinks.map(|uplink| uplink.epoch))
+        };
+        let mut failback = self
+            .failback
+            .iter()
+            .flatten()
+            .zip(earlier.failback.iter().flatten());
+        epochs(&self.site) != epochs(&earlier.site)
+            || failback.any(|(now, then)| now.intersects(!*then))
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use crate::{config, links, site};
+
+    /// For `wan1` to `wan<count>` in slots from 0, all healthy. `keys` go before their sections.
+    pub fn verdicts(count: u32, keys: &str) -> Verdicts {
+        let wans = (1..=count).map(|number| format!("\n[[wan]]\ninterface = 'wan{number}'"));
+        let config: Config = config::parse(&(keys.to_owned() + &wans.collect::<String>())).unwrap();
+        let mut site = Site::default();
+        let links = links::discover(&config, &synrace_net::example::network(count), &site);
+        site::place_links(&mut site, &links);
+        site::place_settings(&mut site, &config);
+        site.healthy = [site.usable[0]; 2];
+        Verdicts {
+            snapshot: Arc::new(Snapshot {
+                config,
+                links,
+                site,
+            }),
+            site,
+            ..Verdicts::default()
+        }
+    }
+}

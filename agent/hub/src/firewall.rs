@@ -1,0 +1,106 @@
+//! The hub's nftables table. Peers' traffic may leave by the egress, masqueraded, and only its
+//! replies may come back.
+
+use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
+
+use ipnet::{IpNet, Ipv4Net};
+use synrace_bond::HubSettings;
+use synrace_linux::nftables::{Chain, ESTABLISHED, Hook, NEW, RELATED, Rule};
+use synrace_net::{Family, TCP, UDP};
+
+use crate::device::{DEVICE, nat_pool};
+use crate::forwarding::Opening;
+
+pub const TABLE: &str = "synrace_hub";
+
+const FILTER_PRIORITY: i32 = 0;
+/// Ahead of `srcnat`, so that a rule of the user's can neither miss nor shadow it.
+const NAT_PRIORITY: i32 = 90;
+
+/// IPv4 would forward these, and a cloud's metadata service is among them.
+const LINK_LOCAL: IpNet = IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16));
+
+/// The kernel keeps a source port if it can. A peer that sent from the hub's own port, or from
+/// SSH's, would then be handed what its destination sends to that port.
+fn masquerade_ports(listen: u16) -> RangeInclusive<u16> {
+    match listen {
+        ..32_768 => 32_768..=u16::MAX,
+        32_768..49_152 => listen + 1..=u16::MAX,
+        49_152.. => 32_768..=listen - 1,
+    }
+}
+
+pub fn chains(settings: &HubSettings, openings: &[Opening]) -> Vec<Chain> {
+    let egress = &settings.egress;
+    let from_peers = || Rule::default().entering_by(DEVICE);
+    let to_peers = || Rule::default().leaving_by(DEVICE);
+    let outbound = |family| Rule::default().source(nat_pool(family)).leaving_by(egress);
+
+    let mut forward = vec![from_peers().destination(LINK_LOCAL).drop("not_onward")];
+    // What conntrack cannot follow would leave with an address of the pool as the source.
+    forward.extend(Family::ALL.map(|family| {
+        (outbound(family)
+            .entering_by(DEVICE)
+            .in_states(NEW | ESTABLISHED | RELATED))
+        .accept()
+    }));
+    forward.push(from_peers().leaving_by(egress).drop("untracked"));
+    forward.push(from_peers().drop("not_onward"));
+    forward.extend(Rule::only_replies(to_peers));
+    forward.extend(openings.iter().map(|opening| {
+        let through = match opening {
+            Opening::V4From(interface) => Rule::default().family(Family::V4).entering_by(interface),
+            Opening::V6 => Rule::default().family(Family::V6),
+        };
+        through.drop("not_a_router")
+    }));
+
+    let ports = masquerade_ports(settings.listen.port());
+    let mut translations = Vec::new();
+    for family in Family::ALL {
+        for protocol in [TCP, UDP] {
+            translations.push(outbound(family).protocol(protocol).masquerade_to(&ports));
+        }
+        translations.push(outbound(family).masquerade());
+    }
+
+    let filter = |name, hook, rules| Chain {
+        name,
+        kind: "filter",
+        hook,
+        priority: FILTER_PRIORITY,
+        rules,
+    };
+    vec![
+        filter(
+            "input",
+            Hook::LocalIn,
+            vec![from_peers().drop("not_onward")],
+        ),
+        filter("forward", Hook::Forward, forward),
+        filter(
+            "output",
+            Hook::LocalOut,
+            Rule::only_replies(to_peers).into(),
+        ),
+        Chain {
+            name: "postrouting",
+            kind: "nat",
+            hook: Hook::PostRouting,
+            priority: NAT_PRIORITY,
+            rules: translations,
+        },
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn peers_get_many_high_ports_and_never_the_hubs() {
+        for listen in 1..=u16::MAX {
+            let ports = super::masquerade_ports(listen);
+            assert!(!ports.contains(&listen) && *ports.start() >= 32_768 && ports.len() >= 16_384);
+        }
+    }
+}

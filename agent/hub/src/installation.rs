@@ -1,0 +1,161 @@
+//! Brings the machine in line with the configuration: at the start, and after every change.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use synrace_bond::{DEVICE_MTU, Families, Hub, HubPolicy, HubReport};
+use synrace_linux::netlink::Netlink;
+use synrace_linux::nftables::Table;
+use synrace_linux::{network, sysctls, tun};
+use synrace_net::Network;
+use tracing::{info, warn};
+
+use crate::config::Config;
+use crate::device::{self, DEVICE};
+use crate::{firewall, forwarding, policy};
+
+/// The running bond, and what it needs of the machine.
+pub struct Installation {
+    /// The file that keeps the sysctls' old values.
+    record: PathBuf,
+    netlink: Netlink,
+    table: Table,
+    ifindex: u32,
+    policy: HubPolicy,
+    /// `None` while it cannot be started again.
+    bond: Option<Hub>,
+}
+
+impl Installation {
+    /// A first start that fails is undone.
+    pub fn start(config: &Config, record: PathBuf) -> Result<Self> {
+        let mut netlink = Netlink::route()?;
+        let (network, egress) = (network::read(&mut netlink)?, &config.settings.egress);
+        ensure!(
+            network.interface(egress).is_some(),
+            "there is no interface {egress:?}; set `egress` to the one that `ip route show default` names"
+        );
+        let mut installation = Self {
+            record,
+            netlink,
+            table: Table::named(firewall::TABLE),
+            ifindex: 0,
+            policy: HubPolicy::default(),
+            bond: None,
+        };
+        installation.reconcile(config).inspect_err(|_| {
+            // What an earlier hub has left is keeping its peers' connections, and stays.
+            if network.interface(DEVICE).is_none()
+                && let Err(error) = remove_all(&installation.record)
+            {
+                warn!("cannot undo the start: {error:#}");
+            }
+        })?;
+        Ok(installation)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.bond.as_ref().is_some_and(Hub::is_running)
+    }
+
+    /// Those in which the egress leads somewhere.
+    pub fn families(&self) -> Families {
+        self.policy.families
+    }
+
+    /// `None` while the bond is not running.
+    pub fn report(&self) -> Option<HubReport> {
+        let mut report = self
+            .bond
+            .as_ref()
+            .filter(|bond| bond.is_running())?
+            .report();
+        report.drops.extend(self.table.drops());
+        Some(report)
+    }
+
+    pub fn reconcile(&mut self, config: &Config) -> Result<()> {
+        let network = network::read(&mut self.netlink)?;
+        let policy = policy::read(&mut self.netlink, &network, config)?;
+        if policy != self.policy {
+            // First of all, so that no failure below keeps a removed peer connected.
+            (self.bond.iter()).for_each(|bond| bond.set_policy(policy.clone()));
+            self.policy = policy;
+        }
+        match network.interface(DEVICE) {
+            Some(device) if device.index == self.ifindex && self.is_running() => {
+                self.prepare_device(&network)?;
+                self.inspect(config)
+            }
+            _ => self.start_bond(config),
+        }
+    }
+
+    fn start_bond(&mut self, config: &Config) -> Result<()> {
+        // The old one must give up its port first.
+        if self.bond.take().is_some() {
+            info!("starting the bond again, as it has lost its device");
+        }
+        let device = device::open().map_err(|error| {
+            anyhow!(
+                "cannot open the TUN device {DEVICE} ({error}); stop any other hub, and see that \
+                 /dev/net/tun exists"
+            )
+        })?;
+        let network = network::read(&mut self.netlink)?;
+        self.prepare_device(&network)?;
+        self.inspect(config)?;
+        let bond = Hub::start(config.settings.clone(), device, self.policy.clone());
+        self.bond = Some(bond.map_err(|error| {
+            let listen = config.settings.listen;
+            anyhow!("cannot listen on {listen} ({error}); choose another `listen`")
+        })?);
+        Ok(())
+    }
+
+    fn prepare_device(&mut self, network: &Network) -> Result<()> {
+        let cannot = || format!("cannot set up {DEVICE}");
+        let device = network.interface(DEVICE).with_context(cannot)?;
+        self.ifindex = device.index;
+        // A server may turn IPv6 off for new interfaces.
+        sysctls::set_if_present(&format!("net/ipv6/conf/{DEVICE}/disable_ipv6"), 0)?;
+        tun::prepare(&mut self.netlink, device, DEVICE_MTU).with_context(cannot)
+    }
+
+    /// Covers what the kernel does not announce, and costs little however many routes there are.
+    pub fn inspect(&mut self, config: &Config) -> Result<()> {
+        let (record, egress) = (&self.record, &config.settings.egress);
+        let missing = forwarding::missing(policy::each(self.policy.families), egress);
+        // The table goes first, so that the machine is never an open router.
+        let openings = forwarding::openings(record, &missing, egress)?;
+        let repair = (self
+            .table
+            .ensure(firewall::chains(&config.settings, &openings)))
+        .context(
+            "cannot make the hub's nftables table; enable CONFIG_NFT_CT and CONFIG_NFT_MASQ",
+        )?;
+        if repair.was_damaged {
+            warn!("another program changed the hub's nftables table; it is back");
+        }
+        forwarding::turn_on(record, &missing, egress)?;
+        for family in policy::each(self.policy.families) {
+            device::ensure_route(&mut self.netlink, self.ifindex, family).with_context(|| {
+                format!("cannot route {} to {DEVICE}", device::nat_pool(family))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Does nothing on a machine that is no hub.
+pub fn remove_all(record: &Path) -> Result<()> {
+    let mut netlink = Netlink::route()?;
+    if let Some(device) = network::read(&mut netlink)?.interface(DEVICE) {
+        tun::remove(&mut netlink, device).with_context(|| format!("cannot remove {DEVICE}"))?;
+    }
+    // The table stays for as long as forwarding does.
+    forwarding::restore(record)?;
+    Table::named(firewall::TABLE)
+        .remove()
+        .context("cannot remove the hub's nftables table")
+}

@@ -1,0 +1,128 @@
+//! Changes and deletes conntrack's entries.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use etherparse::{icmpv4, icmpv6};
+use netlink_packet_core::DefaultNla;
+use netlink_packet_netfilter::conntrack::{
+    ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Protocol,
+    TCPFlags, Tuple,
+};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use synrace_net::{ICMP, ICMPV6, TCP};
+
+use super::netlink::{Netlink, tolerate};
+
+const IP_CT_TCP_FLAG_BE_LIBERAL: u8 = 0x08;
+/// In both families, the attributes for the type and the code follow.
+const CTA_PROTO_ICMP_ID: u16 = 4;
+const CTA_PROTO_ICMPV6_ID: u16 = 7;
+
+pub struct Conntrack(Netlink);
+
+impl Conntrack {
+    pub fn open() -> io::Result<Self> {
+        Netlink::open(NETLINK_NETFILTER).map(Self)
+    }
+
+    /// For a connection of which conntrack will see only some packets.
+    pub fn stop_checking_window(
+        &mut self,
+        client: SocketAddr,
+        server: SocketAddr,
+    ) -> io::Result<()> {
+        // The flags, and the mask of those to change.
+        let liberal = TCPFlags::parse(&[IP_CT_TCP_FLAG_BE_LIBERAL; 2]).map_err(io::Error::other)?;
+        let flags = ConntrackAttribute::CtaProtoInfo(vec![ProtoInfo::TCP(vec![
+            ProtoInfoTCP::OriginalFlags(liberal.clone()),
+            ProtoInfoTCP::ReplyFlags(liberal),
+        ])]);
+        let update = ConntrackMessage::New(vec![tuple(TCP, client, server), flags]);
+        self.send(client, update)
+    }
+
+    pub fn delete(
+        &mut self,
+        protocol: u8,
+        client: SocketAddr,
+        server: SocketAddr,
+    ) -> io::Result<()> {
+        let delete = ConntrackMessage::Delete(vec![tuple(protocol, client, server)]);
+        tolerate(self.send(client, delete), &[libc::ENOENT])
+    }
+
+    pub fn delete_datagram_flows_translated_to(&mut self, addresses: &[IpAddr]) -> io::Result<()> {
+        let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
+        let request = NetfilterMessage::new(header, ConntrackMessage::Get(Vec::new()));
+        let doomed = self.0.dump(request, |entry| {
+            let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = entry.inner
+            else {
+                return None;
+            };
+            let (mut original, mut reply) = (Vec::new(), Vec::new());
+            for attribute in attributes {
+                match attribute {
+                    ConntrackAttribute::CtaTupleOrig(tuple) => original = tuple,
+                    ConntrackAttribute::CtaTupleReply(tuple) => reply = tuple,
+                    _ => {}
+                }
+            }
+            let has_address = |tuple: &[Tuple], address: IPTuple| {
+                tuple
+                    .iter()
+                    .any(|part| matches!(part, Tuple::Ip(ips) if ips.contains(&address)))
+            };
+            let is_translated = addresses.iter().any(|address| {
+                has_address(&reply, IPTuple::DestinationAddress(*address))
+                    && !has_address(&original, IPTuple::SourceAddress(*address))
+            });
+            let tcp = ProtoTuple::Protocol(Protocol::Tcp);
+            let is_tcp = original
+                .iter()
+                .any(|part| matches!(part, Tuple::Proto(all) if all.contains(&tcp)));
+            let delete = ConntrackMessage::Delete(vec![ConntrackAttribute::CtaTupleOrig(original)]);
+            (is_translated && !is_tcp).then(|| NetfilterMessage::new(entry.header, delete))
+        })?;
+        (doomed.into_iter())
+            .try_for_each(|delete| tolerate(self.0.change(delete, 0), &[libc::ENOENT]))
+    }
+
+    fn send(&mut self, client: SocketAddr, message: ConntrackMessage) -> io::Result<()> {
+        let family = match client {
+            SocketAddr::V4(_) => NetfilterProtoFamily::IPv4,
+            SocketAddr::V6(_) => NetfilterProtoFamily::IPv6,
+        };
+        let header = NetfilterHeader::new(family, 0, 0);
+        self.0.change(NetfilterMessage::new(header, message), 0)
+    }
+}
+
+fn tuple(protocol: u8, client: SocketAddr, server: SocketAddr) -> ConntrackAttribute {
+    let echo_request = |id: u16, kind: u8| {
+        let values = [client.port().to_be_bytes().to_vec(), vec![kind], vec![0]];
+        let attributes = (id..)
+            .zip(values)
+            .map(|(key, value)| DefaultNla::new(key, value));
+        attributes.map(ProtoTuple::Other).collect()
+    };
+    let mut transport = match protocol {
+        ICMP => echo_request(CTA_PROTO_ICMP_ID, icmpv4::TYPE_ECHO_REQUEST),
+        ICMPV6 => echo_request(CTA_PROTO_ICMPV6_ID, icmpv6::TYPE_ECHO_REQUEST),
+        _ => vec![
+            ProtoTuple::SourcePort(client.port()),
+            ProtoTuple::DestinationPort(server.port()),
+        ],
+    };
+    transport.push(ProtoTuple::Protocol(Protocol::from(protocol)));
+    ConntrackAttribute::CtaTupleOrig(vec![
+        Tuple::Ip(vec![
+            IPTuple::SourceAddress(client.ip()),
+            IPTuple::DestinationAddress(server.ip()),
+        ]),
+        Tuple::Proto(transport),
+    ])
+}

@@ -1,0 +1,18 @@
+//! The kernel's interfaces, as synrace uses them. Nothing here knows of races or of the configuration.
+
+mod attributes;
+pub mod clock;
+pub mod conntrack;
+pub mod counters;
+pub mod files;
+pub mod netlink;
+pub mod network;
+pub mod nftables;
+pub mod packet_socket;
+pub mod route_lookup;
+pub mod ruleset;
+pub mod sysctls;
+pub mod tc_filters;
+pub mod tun;
+pub mod watch;
+pub mod xdp_features;

@@ -1,0 +1,129 @@
+//! Requests over any netlink family. The kernel answers within the call, so they simply block.
+
+use std::io;
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkDeserializable,
+    NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+};
+use netlink_sys::protocols::NETLINK_ROUTE;
+use netlink_sys::{Socket, SocketAddr};
+
+/// The kernel fills no datagram beyond 32 KiB, unless a single message needs it.
+pub const RECEIVE_BYTES: usize = 64 << 10;
+
+pub struct Netlink {
+    socket: Socket,
+    sequence: u32,
+    buffer: Vec<u8>,
+}
+
+impl Netlink {
+    /// For interfaces, addresses, routes and `tc`.
+    pub fn route() -> io::Result<Self> {
+        Self::open(NETLINK_ROUTE)
+    }
+
+    pub(crate) fn open(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
+        socket.bind_auto()?;
+        socket.connect(&SocketAddr::new(0, 0))?;
+        Ok(Self {
+            socket,
+            sequence: 0,
+            buffer: Vec::with_capacity(RECEIVE_BYTES),
+        })
+    }
+
+    pub fn change<M: Message>(&mut self, message: M, flags: u16) -> io::Result<()> {
+        self.exchange([(message, flags | NLM_F_ACK)], |_| {})
+    }
+
+    pub fn get<M: Message>(&mut self, request: M) -> io::Result<M> {
+        let mut answer = None;
+        self.exchange([(request, NLM_F_ACK)], |message| answer = Some(message))?;
+        answer.ok_or_else(|| io::Error::other("the kernel's answer was unreadable"))
+    }
+
+    /// Keeps only what `pick` returns, since a routing table may hold the whole Internet.
+    pub fn dump<M: Message, T>(
+        &mut self,
+        request: M,
+        mut pick: impl FnMut(M) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let mut attempts_left = 8;
+        loop {
+            let mut picked = Vec::new();
+            let request = [(request.clone(), NLM_F_DUMP)];
+            match self.exchange(request, |message| picked.extend(pick(message))) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted && attempts_left > 0 => {
+                    attempts_left -= 1;
+                }
+                outcome => return outcome.map(|()| picked),
+            }
+        }
+    }
+
+    /// Sends the messages in one datagram. Exactly one must ask for an acknowledgement or a dump.
+    pub fn exchange<M: Message>(
+        &mut self,
+        messages: impl IntoIterator<Item = (M, u16)>,
+        mut on_answer: impl FnMut(M),
+    ) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        self.buffer.clear();
+        for (message, flags) in messages {
+            let mut header = NetlinkHeader::default();
+            header.flags = NLM_F_REQUEST | flags;
+            header.sequence_number = self.sequence;
+            let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(message));
+            message.finalize();
+            let start = self.buffer.len();
+            self.buffer.resize(start + message.buffer_len(), 0);
+            message.serialize(&mut self.buffer[start..]);
+        }
+        self.socket.send(&self.buffer, 0)?;
+        let mut outcome = Ok(());
+        loop {
+            self.buffer.clear();
+            self.socket.recv(&mut self.buffer, 0)?;
+            let answers = messages_in::<M>(&self.buffer);
+            for answer in answers.filter(|answer| answer.header.sequence_number == self.sequence) {
+                if answer.header.flags & NLM_F_DUMP_INTR != 0 {
+                    outcome = Err(io::ErrorKind::Interrupted.into());
+                }
+                match answer.payload {
+                    NetlinkPayload::InnerMessage(message) => on_answer(message),
+                    NetlinkPayload::Error(error) if error.code.is_some() => {
+                        return Err(error.to_io());
+                    }
+                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return outcome,
+                    _ => {}
+                }
+            }
+        }
+    }
+}
+
+pub trait Message: NetlinkSerializable + NetlinkDeserializable + Clone {}
+
+impl<M: NetlinkSerializable + NetlinkDeserializable + Clone> Message for M {}
+
+/// Skips what it cannot decode: one exotic interface must not hide the others.
+pub fn messages_in<M: Message>(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkMessage<M>> {
+    let split = move || {
+        let length = NetlinkBuffer::new_checked(datagram).ok()?.length() as usize;
+        let message = datagram.get(..length)?;
+        datagram = datagram.get(length.next_multiple_of(4)..).unwrap_or(&[]);
+        Some(message)
+    };
+    std::iter::from_fn(split).filter_map(|bytes| NetlinkMessage::deserialize(bytes).ok())
+}
+
+/// Treats the given error numbers as success, for changes that may have happened already.
+pub fn tolerate(outcome: io::Result<()>, harmless: &[i32]) -> io::Result<()> {
+    match outcome {
+        Err(error) if error.raw_os_error().is_some_and(|n| harmless.contains(&n)) => Ok(()),
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,9 @@
+//! Keeps an nftables table of our own, over netlink, so that no `nft` program is needed.
+
+mod listing;
+mod rule;
+mod table;
+
+pub use netlink_packet_netfilter::nftables::InetHookNumber as Hook;
+pub use rule::{ESTABLISHED, NEW, RELATED, Rule};
+pub use table::{Chain, Table};

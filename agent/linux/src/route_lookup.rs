@@ -1,0 +1,91 @@
+//! Asks the kernel how it would route a packet, as `ip route get` does.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use netlink_packet_route::RouteNetlinkMessage as Rtnl;
+use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, RouteType};
+use synrace_net::Family;
+
+use super::netlink::Netlink;
+use super::network::{address_family, gateway, ip};
+
+#[derive(Clone, Debug)]
+pub struct Resolved {
+    pub table: u32,
+    pub prefix: IpNet,
+    /// The destination is this machine.
+    pub is_local: bool,
+    pub ifindex: u32,
+    pub gateway: Option<IpAddr>,
+    /// What a socket that is not bound would get.
+    pub source: Option<IpAddr>,
+}
+
+pub struct Lookup {
+    message: RouteMessage,
+    destination: IpAddr,
+}
+
+impl Lookup {
+    pub fn to(destination: IpAddr) -> Self {
+        let mut message = RouteMessage::default();
+        message.header.address_family = address_family(Family::of(destination));
+        message.header.destination_prefix_length = IpNet::from(destination).prefix_len();
+        // Without it, IPv4 names the main table whichever it used.
+        message.header.flags = RouteFlags::LookupTable;
+        message.attributes = vec![RouteAttribute::Destination(destination.into())];
+        Self {
+            message,
+            destination,
+        }
+    }
+
+    /// `ifindex` is where it comes in, or 0 for this machine's own packet.
+    pub fn from(mut self, source: SocketAddr, ifindex: u32) -> Self {
+        let attributes = &mut self.message.attributes;
+        if !source.ip().is_unspecified() {
+            self.message.header.source_prefix_length = IpNet::from(source.ip()).prefix_len();
+            attributes.push(RouteAttribute::Source(source.ip().into()));
+        }
+        attributes.push(RouteAttribute::Sport(source.port()));
+        attributes.extend((ifindex != 0).then_some(RouteAttribute::Iif(ifindex)));
+        self
+    }
+
+    pub fn carrying(mut self, protocol: u8, port: u16, dscp: u8, mark: u32) -> Self {
+        use RouteAttribute::{Dport, IpProto, Mark};
+        self.message.header.tos = dscp << 2;
+        (self.message.attributes).extend([IpProto(protocol), Dport(port), Mark(mark)]);
+        self
+    }
+
+    pub fn ask(mut self, netlink: &mut Netlink) -> io::Result<Resolved> {
+        let mut get = |message| match netlink.get(Rtnl::GetRoute(message))? {
+            Rtnl::NewRoute(route) => Ok(route),
+            _ => Err(io::Error::other("the kernel's answer was no route")),
+        };
+        // The first answer has the one next hop, and the second the table's entry.
+        let resolved = get(self.message.clone())?;
+        self.message.header.flags |= RouteFlags::FibMatch;
+        let length = get(self.message)?.header.destination_prefix_length;
+        let mut found = Resolved {
+            table: resolved.header.table.into(),
+            prefix: (IpNet::new(self.destination, length).map_err(io::Error::other)?).trunc(),
+            is_local: resolved.header.kind == RouteType::Local,
+            ifindex: 0,
+            gateway: gateway(&resolved.attributes),
+            source: None,
+        };
+        for attribute in &resolved.attributes {
+            match attribute {
+                RouteAttribute::Table(table) => found.table = *table,
+                RouteAttribute::Oif(ifindex) => found.ifindex = *ifindex,
+                RouteAttribute::PrefSource(address) => found.source = ip(address),
+                _ => {}
+            }
+        }
+        Ok(found)
+    }
+}

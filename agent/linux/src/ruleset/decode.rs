@@ -1,0 +1,401 @@
+//! A rule is a small program that loads fields into registers and compares them. This follows it
+//! far enough to tell which interfaces and which traffic it is about.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::{Bound, Range};
+
+use ipnet::IpNet;
+use netlink_packet_core::DefaultNla;
+use netlink_packet_netfilter::nftables::{
+    Bitwise, Cmp, DataAttribute, ExpressionAttribute, Expressions, Immediate, ListAttribute,
+    Lookup, Meta, MetaKey, Operator, Payload, Register, RuleAttribute, VerdictAttribute,
+};
+use synrace_net::Family;
+
+use super::model::{Action, Entry, InterfaceTest, Rule};
+use crate::attributes::{attribute, untyped, untyped_text};
+
+const NFTA_NAT_TYPE: u16 = 1;
+const NFTA_NAT_REG_ADDR_MIN: u16 = 3;
+const NFTA_FIB_RESULT: u16 = 2;
+const NFTA_FIB_FLAGS: u16 = 3;
+const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
+const FIB_BY_SOURCE_AND_IIF: u32 = 1 | 8;
+const NFTA_EXTHDR_SREG: u16 = 7;
+const NFTA_XT_NAME: u16 = 1;
+const NFTA_XT_REVISION: u16 = 2;
+const NFTA_XT_INFO: u16 = 3;
+const XT_RPFILTER_LOOSE: u8 = 1;
+
+#[derive(Debug)]
+pub struct Element {
+    pub key: Vec<u8>,
+    /// In a concatenation of ranges.
+    pub last_key: Option<Vec<u8>>,
+    /// Its key is the first beyond the interval that the element before it starts.
+    pub ends_interval: bool,
+    pub value: Option<DataAttribute>,
+}
+
+/// What a register holds.
+#[derive(Clone)]
+enum Field {
+    Interface { is_exit: bool, by_name: bool },
+    Family,
+    Protocol,
+    Port,
+    Address { is_source: bool, bits: u32 },
+    Constant(Vec<u8>),
+}
+
+struct Decoder<'a> {
+    rule: Rule,
+    /// By byte offset, as the 16-byte and the 4-byte registers overlap.
+    registers: BTreeMap<usize, Field>,
+    elements_of: &'a mut dyn FnMut(&str) -> Vec<Element>,
+}
+
+pub fn rule(
+    attributes: &[RuleAttribute],
+    family: Option<Family>,
+    elements_of: &mut dyn FnMut(&str) -> Vec<Element>,
+) -> Rule {
+    let mut decoder = Decoder {
+        rule: Rule::default(),
+        registers: BTreeMap::new(),
+        elements_of,
+    };
+    decoder.rule.handle = *attribute!(attributes, RuleAttribute::Handle).unwrap_or(&0);
+    decoder.rule.traffic.family = family;
+    for item in attribute!(attributes, RuleAttribute::Expressions).map_or(&[][..], |list| list) {
+        if let ListAttribute::Element(parts) = item
+            && let Some(name) = attribute!(parts, ExpressionAttribute::Name)
+        {
+            decoder.step(name, attribute!(parts, ExpressionAttribute::Data));
+        }
+    }
+    decoder.rule
+}
+
+fn offset_of(register: Register) -> usize {
+    match u32::from(register) as usize {
+        wide @ 0..=4 => wide * 16,
+        narrow => narrow.saturating_sub(4) * 4,
+    }
+}
+
+fn number(attributes: &[DefaultNla], kind: u16) -> Option<u32> {
+    Some(u32::from_be_bytes(
+        untyped(attributes, kind)?.try_into().ok()?,
+    ))
+}
+
+/// Bytes that are missing at the end are 0.
+fn address(family: Family, bytes: &[u8]) -> IpAddr {
+    let byte = |index| bytes.get(index).copied().unwrap_or(0);
+    match family {
+        Family::V4 => std::array::from_fn::<_, 4, _>(byte).into(),
+        Family::V6 => std::array::from_fn::<_, 16, _>(byte).into(),
+    }
+}
+
+impl Decoder<'_> {
+    fn step(&mut self, name: &str, data: Option<&Expressions>) {
+        let exits = self.rule.exits.len();
+        let is_telling = match data {
+            _ if ["counter", "log"].contains(&name) => false,
+            Some(Expressions::Meta(meta)) => !self.load_meta(meta),
+            Some(Expressions::Lookup(lookup)) => self.look_up(lookup).is_none(),
+            Some(Expressions::Other { attributes, .. }) => self.other(name, attributes),
+            None => self.other(name, &[]),
+            Some(expression) => {
+                match expression {
+                    Expressions::Payload(payload) => self.load_payload(payload),
+                    Expressions::Bitwise(bitwise) => self.mask(bitwise),
+                    Expressions::Immediate(immediate) => self.immediate(immediate),
+                    Expressions::Cmp(cmp) => {
+                        self.rule.traffic.is_narrower |= self.compare(cmp).is_none();
+                        None
+                    }
+                    _ => None,
+                };
+                self.rule.exits.len() == exits
+            }
+        };
+        if is_telling {
+            self.rule.signature += &format!("{name} {data:?};");
+        }
+    }
+
+    fn store(&mut self, register: Register, length: usize, field: Option<Field>) {
+        let start = offset_of(register);
+        (self.registers).retain(|at, _| !(start..start + length).contains(at));
+        self.registers.extend(field.map(|field| (start, field)));
+    }
+
+    /// Returns whether it loads the exit.
+    fn load_meta(&mut self, meta: &[Meta]) -> bool {
+        let interface = |is_exit, by_name| Some(Field::Interface { is_exit, by_name });
+        let field = match attribute!(meta, Meta::Key) {
+            Some(MetaKey::Oifname) => interface(true, true),
+            Some(MetaKey::Oif) => interface(true, false),
+            Some(MetaKey::Iifname) => interface(false, true),
+            Some(MetaKey::Iif) => interface(false, false),
+            Some(MetaKey::Nfproto) => Some(Field::Family),
+            Some(MetaKey::L4Proto) => Some(Field::Protocol),
+            _ => None,
+        };
+        let is_exit = matches!(field, Some(Field::Interface { is_exit: true, .. }));
+        let is_name = matches!(field, Some(Field::Interface { by_name: true, .. }));
+        if let Some(register) = attribute!(meta, Meta::DestinationRegister) {
+            self.store(*register, if is_name { libc::IFNAMSIZ } else { 4 }, field);
+        }
+        is_exit
+    }
+
+    fn load_payload(&mut self, payload: &[Payload]) -> Option<()> {
+        const IP: i32 = libc::NFT_PAYLOAD_NETWORK_HEADER;
+        const TRANSPORT: i32 = libc::NFT_PAYLOAD_TRANSPORT_HEADER;
+        let length = *attribute!(payload, Payload::Len)?;
+        let bits = length.saturating_mul(8);
+        let field = match (
+            attribute!(payload, Payload::Base)?.cast_signed(),
+            self.rule.traffic.family,
+            *attribute!(payload, Payload::Offset)?,
+            length,
+        ) {
+            (IP, Some(Family::V4), 9, 1) | (IP, Some(Family::V6), 6, 1) => Some(Field::Protocol),
+            (IP, Some(Family::V4), offset @ (12 | 16), ..=4)
+            | (IP, Some(Family::V6), offset @ (8 | 24), ..=16) => {
+                let is_source = offset <= 12;
+                Some(Field::Address { is_source, bits })
+            }
+            (TRANSPORT, _, 2, 2) => Some(Field::Port),
+            _ => None,
+        };
+        let register = attribute!(payload, Payload::DestinationRegister)?;
+        self.store(*register, length as usize, field);
+        Some(())
+    }
+
+    fn mask(&mut self, bitwise: &[Bitwise]) -> Option<()> {
+        let source = offset_of(*attribute!(bitwise, Bitwise::SourceRegister)?);
+        let field = match (
+            self.registers.get(&source),
+            attribute!(bitwise, Bitwise::Mask),
+        ) {
+            (Some(&Field::Address { is_source, .. }), Some(DataAttribute::Value(mask))) => {
+                let bits = mask.iter().map(|byte| byte.count_ones()).sum();
+                Some(Field::Address { is_source, bits })
+            }
+            _ => None,
+        };
+        self.store(
+            *attribute!(bitwise, Bitwise::DestinationRegister)?,
+            4,
+            field,
+        );
+        Some(())
+    }
+
+    fn immediate(&mut self, immediate: &[Immediate]) -> Option<()> {
+        match attribute!(immediate, Immediate::Data)? {
+            DataAttribute::Value(bytes) => {
+                let register = attribute!(immediate, Immediate::DestinationRegister)?;
+                self.store(*register, bytes.len(), Some(Field::Constant(bytes.clone())));
+            }
+            DataAttribute::Verdict(verdict) => {
+                (self.rule.jumps).extend(attribute!(verdict, VerdictAttribute::Chain).cloned());
+                match u32::from(*attribute!(verdict, VerdictAttribute::Code)?).cast_signed() {
+                    libc::NF_ACCEPT => self.rule.action = Action::Accept,
+                    libc::NF_DROP => self.rule.action = Action::Refuse,
+                    _ => {}
+                }
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// `None` for a condition that the model has no place for.
+    fn compare(&mut self, cmp: &[Cmp]) -> Option<()> {
+        let register = offset_of(*attribute!(cmp, Cmp::SourceRegister)?);
+        let DataAttribute::Value(bytes) = attribute!(cmp, Cmp::Data)? else {
+            return None;
+        };
+        let traffic = &mut self.rule.traffic;
+        match (self.registers.get(&register)?, attribute!(cmp, Cmp::Op)?) {
+            (
+                &Field::Interface { is_exit, by_name },
+                op @ (Operator::Equal | Operator::NotEqual),
+            ) => {
+                let test = InterfaceTest {
+                    by_name,
+                    is_inverted: *op == Operator::NotEqual,
+                    entries: vec![Entry::exactly(bytes)],
+                };
+                self.add_test(is_exit, test);
+            }
+            (Field::Family, Operator::Equal) => {
+                let is_ipv4 = i32::from(*bytes.first()?) == libc::NFPROTO_IPV4;
+                traffic.family = Some(if is_ipv4 { Family::V4 } else { Family::V6 });
+            }
+            (Field::Protocol, Operator::Equal) => traffic.protocol = Some(*bytes.first()?),
+            (Field::Port, Operator::Equal) => {
+                traffic.port = Some(u16::from_be_bytes(*bytes.first_chunk()?));
+            }
+            (&Field::Address { is_source, bits }, Operator::Equal) => {
+                let net =
+                    IpNet::new(address(traffic.family?, bytes), bits.try_into().ok()?).ok()?;
+                match is_source {
+                    true => traffic.source = Some(net),
+                    false => traffic.destination = Some(net),
+                }
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn add_test(&mut self, is_exit: bool, test: InterfaceTest) {
+        match is_exit {
+            true => self.rule.exits.push(test),
+            false => self.rule.entrances.push(test),
+        }
+    }
+
+    /// `None` for a set that is known by its name alone.
+    fn look_up(&mut self, lookup: &[Lookup]) -> Option<()> {
+        let set = attribute!(lookup, Lookup::Set)?;
+        let start = offset_of(*attribute!(lookup, Lookup::SourceRegister)?);
+        let is_inverted = attribute!(lookup, Lookup::Flags)
+            .is_some_and(|flags| flags & libc::NFT_LOOKUP_F_INV as u32 != 0);
+        let destination = attribute!(lookup, Lookup::DestinationRegister);
+        let interfaces: Vec<_> = (self.registers.split_off(&start).into_iter())
+            .filter_map(|(at, field)| match field {
+                Field::Interface { is_exit, by_name } => Some((at - start, is_exit, by_name)),
+                _ => None,
+            })
+            .collect();
+        // A named set of addresses may be a block list with millions of them.
+        if interfaces.is_empty()
+            && !set.starts_with("__")
+            && destination != Some(&Register::Verdict)
+        {
+            self.rule.traffic.is_narrower = true;
+            return None;
+        }
+        let mut elements = (self.elements_of)(set);
+        elements.sort_by(|a, b| (&a.key, !a.ends_interval).cmp(&(&b.key, !b.ends_interval)));
+        for element in &elements {
+            if let Some(DataAttribute::Verdict(verdict)) = &element.value {
+                (self.rule.jumps).extend(attribute!(verdict, VerdictAttribute::Chain).cloned());
+            }
+        }
+        let key_length = elements.first().map(|element| element.key.len());
+        let (exits, mut is_whole_key) = (self.rule.exits.len(), false);
+        for (at, is_exit, by_name) in interfaces {
+            let field = at..at + if by_name { libc::IFNAMSIZ } else { 4 };
+            if key_length.is_none_or(|length| field.end <= length) {
+                is_whole_key |= key_length == Some(field.len());
+                let entries = entries(&elements, &field);
+                let test = InterfaceTest {
+                    by_name,
+                    is_inverted,
+                    entries,
+                };
+                self.add_test(is_exit, test);
+            }
+        }
+        self.rule.traffic.is_narrower |= !is_whole_key;
+        if self.rule.exits.len() == exits {
+            self.rule.signature += &format!("{is_inverted} {elements:?};");
+        }
+        Some(())
+    }
+
+    /// Returns whether it belongs in the signature.
+    fn other(&mut self, name: &str, attributes: &[DefaultNla]) -> bool {
+        let number = |kind| number(attributes, kind);
+        match name {
+            "masq" => self.rule.action = Action::Masquerade,
+            "reject" => self.rule.action = Action::Refuse,
+            "exthdr" if number(NFTA_EXTHDR_SREG).is_some() => self.rule.action = Action::ClampMss,
+            "nat" if number(NFTA_NAT_TYPE) == Some(libc::NFT_NAT_SNAT as u32) => {
+                let register = number(NFTA_NAT_REG_ADDR_MIN).map(|n| offset_of(n.into()));
+                self.rule.action =
+                    Action::Snat(match register.and_then(|at| self.registers.get(&at)) {
+                        Some(Field::Constant(bytes)) if bytes.len() == 4 => {
+                            Some(address(Family::V4, bytes))
+                        }
+                        Some(Field::Constant(bytes)) => Some(address(Family::V6, bytes)),
+                        _ => None,
+                    });
+            }
+            "fib" => {
+                let flags = number(NFTA_FIB_FLAGS).unwrap_or(0);
+                self.rule.checks_reverse_path |= flags & FIB_BY_SOURCE_AND_IIF
+                    == FIB_BY_SOURCE_AND_IIF
+                    && number(NFTA_FIB_RESULT) != Some(NFT_FIB_RESULT_ADDRTYPE);
+            }
+            "match" | "target" => return self.iptables_extension(name, attributes),
+            "limit" | "range" | "quota" => self.rule.traffic.is_narrower = true,
+            _ => {}
+        }
+        // It may have loaded something that we do not follow.
+        self.registers.clear();
+        true
+    }
+
+    /// Returns whether it belongs in the signature.
+    fn iptables_extension(&mut self, kind: &str, attributes: &[DefaultNla]) -> bool {
+        let info = untyped(attributes, NFTA_XT_INFO).unwrap_or_default();
+        match &*untyped_text(attributes, NFTA_XT_NAME).unwrap_or_default() {
+            "comment" | "LOG" => return false,
+            "MASQUERADE" => self.rule.action = Action::Masquerade,
+            "REJECT" => self.rule.action = Action::Refuse,
+            "TCPMSS" => self.rule.action = Action::ClampMss,
+            "NETMAP" => self.rule.action = Action::Snat(None),
+            "SNAT" => {
+                // The address follows the flags, and in revision 0 a count as well.
+                let is_first = number(attributes, NFTA_XT_REVISION) == Some(0);
+                let bytes = info.get(if is_first { 8 } else { 4 }..);
+                let to = self.rule.traffic.family.zip(bytes);
+                self.rule.action = Action::Snat(to.map(|(family, bytes)| address(family, bytes)));
+            }
+            "rpfilter" => {
+                let is_strict = info.first().is_some_and(|f| f & XT_RPFILTER_LOOSE == 0);
+                self.rule.checks_reverse_path |= is_strict;
+            }
+            _ => self.rule.traffic.is_narrower |= kind == "match",
+        }
+        true
+    }
+}
+
+/// What sorted elements say about one field of their key.
+fn entries(elements: &[Element], field: &Range<usize>) -> Vec<Entry> {
+    let part = |key: &[u8]| key.get(field.clone()).map(<[u8]>::to_vec);
+    let others = |key: &[u8]| Some([key.get(..field.start)?, key.get(field.end..)?].concat());
+    let entry = |(index, element): (usize, &Element)| {
+        let last_key = element.last_key.as_ref().unwrap_or(&element.key);
+        let end = match elements.get(index + 1) {
+            Some(next) if next.ends_interval => Bound::Excluded(part(&next.key)?),
+            _ => Bound::Included(part(last_key)?),
+        };
+        let rest = (others(&element.key)?, others(last_key)?, &element.value);
+        let is_plain = rest.0.is_empty() && rest.2.is_none();
+        Some(Entry {
+            first: part(&element.key)?,
+            end,
+            rest: if is_plain {
+                String::new()
+            } else {
+                format!("{rest:?}")
+            },
+        })
+    };
+    let starts = (elements.iter().enumerate()).filter(|(_, element)| !element.ends_interval);
+    starts.filter_map(entry).collect()
+}

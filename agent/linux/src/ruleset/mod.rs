@@ -1,0 +1,9 @@
+//! Reads the nftables ruleset, reduced to what bears on interfaces. iptables-nft keeps its rules
+//! there too.
+
+mod decode;
+mod model;
+mod read;
+
+pub use model::*;
+pub use read::{legacy_tables, read};

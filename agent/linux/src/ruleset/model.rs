@@ -1,0 +1,147 @@
+use std::net::IpAddr;
+use std::ops::{Bound, RangeBounds};
+
+use ipnet::IpNet;
+use synrace_net::Family;
+
+#[derive(Debug, Default)]
+pub struct Ruleset {
+    pub chains: Vec<Chain>,
+    pub flowtables: Vec<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Chain {
+    /// As nft names it: "inet filter".
+    pub table: String,
+    /// `None` in an `inet` table.
+    pub family: Option<Family>,
+    pub name: String,
+    pub base: Option<Base>,
+    pub rules: Vec<Rule>,
+}
+
+/// Where the kernel enters a chain.
+#[derive(Clone, Copy, Debug)]
+pub struct Base {
+    pub hook: Hook,
+    pub priority: i32,
+    pub is_nat: bool,
+    /// Its policy.
+    pub drops_the_rest: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Hook {
+    Prerouting,
+    Input,
+    Forward,
+    Output,
+    Postrouting,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Rule {
+    pub handle: u64,
+    pub entrances: Vec<InterfaceTest>,
+    pub exits: Vec<InterfaceTest>,
+    pub traffic: Traffic,
+    pub checks_reverse_path: bool,
+    pub action: Action,
+    /// By a verdict or a verdict map.
+    pub jumps: Vec<String>,
+    /// Equal for rules that differ only in their exits, counters, logging and comments.
+    pub signature: String,
+}
+
+/// The conditions of a rule that a `[[rule]]` can express.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Traffic {
+    pub family: Option<Family>,
+    pub source: Option<IpNet>,
+    pub destination: Option<IpNet>,
+    pub protocol: Option<u8>,
+    pub port: Option<u16>,
+    /// There are other conditions too.
+    pub is_narrower: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Action {
+    #[default]
+    Other,
+    Accept,
+    Refuse,
+    Masquerade,
+    /// With the address, unless a map gives it.
+    Snat(Option<IpAddr>),
+    ClampMss,
+}
+
+/// A comparison or a set lookup on `iif`, `oif` or their names.
+#[derive(Clone, Debug)]
+pub struct InterfaceTest {
+    pub by_name: bool,
+    pub is_inverted: bool,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// May be shorter than a name, which is how `wan*` is compared.
+    pub first: Vec<u8>,
+    pub end: Bound<Vec<u8>>,
+    /// The other fields of a concatenation, and a map's value.
+    pub rest: String,
+}
+
+impl Entry {
+    pub fn exactly(bytes: &[u8]) -> Self {
+        Self {
+            first: bytes.to_vec(),
+            end: Bound::Included(bytes.to_vec()),
+            rest: String::new(),
+        }
+    }
+}
+
+impl InterfaceTest {
+    /// `None` if the interface fails the test; otherwise what else the test says about it.
+    pub fn outcome(&self, name: &str, index: Option<u32>) -> Option<Vec<&str>> {
+        let mut value = match self.by_name {
+            true => name.as_bytes().to_vec(),
+            false => index.unwrap_or(u32::MAX).to_ne_bytes().to_vec(),
+        };
+        value.resize(libc::IFNAMSIZ, 0);
+        let holds_value = |entry: &&Entry| {
+            let compared = value[..entry.first.len().min(value.len())].to_vec();
+            (Bound::Included(entry.first.clone()), entry.end.clone()).contains(&compared)
+        };
+        let entries = self.entries.iter().filter(holds_value);
+        let mut rests: Vec<_> = entries.map(|entry| entry.rest.as_str()).collect();
+        rests.sort_unstable();
+        let is_decisive = rests.iter().any(|rest| rest.is_empty());
+        match self.is_inverted {
+            true if is_decisive => None,
+            false if rests.is_empty() => None,
+            _ => {
+                rests.retain(|rest| !rest.is_empty());
+                Some(rests)
+            }
+        }
+    }
+}
+
+impl Traffic {
+    /// What is left of it in a chain that only `outer` reaches.
+    pub fn within(self, outer: Self) -> Self {
+        Self {
+            family: self.family.or(outer.family),
+            source: self.source.or(outer.source),
+            destination: self.destination.or(outer.destination),
+            protocol: self.protocol.or(outer.protocol),
+            port: self.port.or(outer.port),
+            is_narrower: self.is_narrower || outer.is_narrower,
+        }
+    }
+}

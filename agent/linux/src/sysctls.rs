@@ -1,0 +1,88 @@
+//! Reads and changes sysctls. The old values are saved first, for `down`.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tracing::info;
+
+use crate::files::remove_if_present;
+
+type Saved = BTreeMap<String, String>;
+
+fn path(name: &str) -> PathBuf {
+    Path::new("/proc/sys").join(name)
+}
+
+pub fn read(name: &str) -> Option<u64> {
+    fs::read_to_string(path(name)).ok()?.trim().parse().ok()
+}
+
+/// Saves nothing, as for an interface of our own, whose old values nobody will want back.
+pub fn set_if_present(name: &str, value: u64) -> Result<()> {
+    if read(name).is_none_or(|current| current == value) {
+        return Ok(());
+    }
+    fs::write(path(name), value.to_string()).with_context(|| cannot_set(name))
+}
+
+pub fn has_ipv6(interface: &str) -> bool {
+    read(&format!("net/ipv6/conf/{interface}/disable_ipv6")) == Some(0)
+}
+
+fn cannot_set(name: &str) -> String {
+    format!("cannot set the sysctl {name}; make /proc/sys writable")
+}
+
+pub fn change(record: &Path, name: &str, value: u64, why: &str) -> Result<()> {
+    remember(record, name)?;
+    fs::write(path(name), value.to_string()).with_context(|| cannot_set(name))?;
+    info!("set {name:?} to {value}, {why}; `synrace down` restores it");
+    Ok(())
+}
+
+/// Saves the present value, unless an older one is saved.
+pub fn remember(record: &Path, name: &str) -> Result<()> {
+    let old = fs::read_to_string(path(name)).with_context(|| cannot_set(name))?;
+    let mut saved = load(record)?;
+    saved
+        .entry(name.to_owned())
+        .or_insert_with(|| old.trim().to_owned());
+    save(record, &saved)
+}
+
+/// Keeps `down` from restoring the sysctls whose names pass `test`.
+pub fn forget(record: &Path, test: impl Fn(&str) -> bool) -> Result<()> {
+    let mut saved = load(record)?;
+    match saved.extract_if(.., |name, _| test(name)).count() {
+        0 => Ok(()),
+        _ => save(record, &saved),
+    }
+}
+
+fn save(record: &Path, saved: &Saved) -> Result<()> {
+    let draft = record.with_extension("new");
+    fs::write(&draft, serde_json::to_vec(saved)?)
+        .and_then(|()| fs::rename(&draft, record))
+        .with_context(|| format!("cannot write {}", record.display()))
+}
+
+pub fn load(record: &Path) -> Result<Saved> {
+    let saved = match fs::read(record) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Saved::new()),
+        read => serde_json::from_slice(&read?),
+    };
+    saved.with_context(|| format!("{} is damaged; remove it", record.display()))
+}
+
+pub fn restore(record: &Path) -> Result<()> {
+    for (name, value) in load(record)? {
+        // The interface may be gone, and its sysctls with it.
+        if read(&name).is_some_and(|current| current.to_string() != value) {
+            fs::write(path(&name), value).with_context(|| format!("cannot restore {name}"))?;
+        }
+    }
+    remove_if_present(record)
+}

@@ -1,0 +1,110 @@
+//! Notices that the network or the firewall has changed. What changed is then read afresh, so a
+//! lost notification costs nothing.
+
+use std::io;
+use std::net::IpAddr;
+
+use anyhow::Context;
+use netlink_packet_core::NetlinkPayload;
+use netlink_packet_route::RouteNetlinkMessage as Rtnl;
+use netlink_sys::Socket;
+use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::netlink::{RECEIVE_BYTES, messages_in};
+use super::network::is_neighbour;
+
+const ROUTE_GROUPS: [u32; 9] = [
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_NEIGH,
+    libc::RTNLGRP_TC,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV4_RULE,
+    libc::RTNLGRP_IPV6_IFADDR,
+    libc::RTNLGRP_IPV6_ROUTE,
+    libc::RTNLGRP_IPV6_RULE,
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Change {
+    Network,
+    Firewall,
+}
+
+pub struct Watch {
+    network: AsyncFd<Socket>,
+    firewall: AsyncFd<Socket>,
+    neighbours: Vec<IpAddr>,
+    buffer: Vec<u8>,
+}
+
+impl Watch {
+    /// Of the neighbour table, only the entries for `neighbours` are followed.
+    pub fn open(neighbours: &[IpAddr]) -> anyhow::Result<Self> {
+        let cannot = "cannot follow the network; enable nftables (CONFIG_NF_TABLES)";
+        Ok(Self {
+            network: subscribe(NETLINK_ROUTE, &ROUTE_GROUPS).context(cannot)?,
+            firewall: subscribe(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])
+                .context(cannot)?,
+            neighbours: neighbours.to_vec(),
+            buffer: Vec::with_capacity(RECEIVE_BYTES),
+        })
+    }
+
+    /// Forgets the firewall's changes so far.
+    pub fn skip_firewall_changes(&mut self) {
+        while self.firewall.get_ref().recv_from_full().is_ok() {}
+    }
+
+    pub async fn changed(&mut self) -> io::Result<Change> {
+        loop {
+            let (mut ready, change) = tokio::select! {
+                ready = self.network.readable() => (ready?, Change::Network),
+                ready = self.firewall.readable() => (ready?, Change::Firewall),
+            };
+            let mut changed = false;
+            // Bounded, so that a storm of routing updates leaves time for other work.
+            for _ in 0..1024 {
+                self.buffer.clear();
+                match ready.try_io(|socket| socket.get_ref().recv(&mut self.buffer, 0)) {
+                    Ok(Ok(_)) => {
+                        changed |= change == Change::Firewall
+                            || concerns_us(&self.buffer, &self.neighbours)
+                    }
+                    Ok(Err(error)) if error.raw_os_error() == Some(libc::ENOBUFS) => changed = true,
+                    Ok(Err(error)) => return Err(error),
+                    Err(_would_block) => break,
+                }
+            }
+            if changed {
+                return Ok(change);
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+fn subscribe(protocol: isize, groups: &[u32]) -> io::Result<AsyncFd<Socket>> {
+    let mut socket = Socket::new(protocol)?;
+    socket.bind_auto()?;
+    socket.set_non_blocking(true)?;
+    for group in groups {
+        socket.add_membership(*group)?;
+    }
+    // SAFETY: the socket owns its descriptor, and is never replaced inside the `AsyncFd`.
+    Ok(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?)
+}
+
+fn concerns_us(datagram: &[u8], neighbours: &[IpAddr]) -> bool {
+    messages_in::<Rtnl>(datagram).any(|message| match message.payload {
+        NetlinkPayload::InnerMessage(Rtnl::NewRoute(route) | Rtnl::DelRoute(route)) => {
+            route.header.destination_prefix_length == 0
+        }
+        NetlinkPayload::InnerMessage(Rtnl::NewNeighbour(entry) | Rtnl::DelNeighbour(entry)) => {
+            is_neighbour(&entry, neighbours)
+        }
+        _ => true,
+    })
+}

@@ -1,0 +1,95 @@
+//! The hub's flags, and the reading of its files.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use synrace_hub::{Config, File};
+
+use super::{file, key_file};
+
+#[derive(Clone, clap::Args)]
+#[group(id = "hub options")]
+pub struct Options {
+    /// The configuration file
+    #[arg(long, value_name = "FILE", default_value = "/etc/synrace/hub.toml")]
+    config: PathBuf,
+    /// Where /metrics is served [default: 127.0.0.1:9747]
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<SocketAddr>,
+}
+
+impl Options {
+    /// Also returns where to serve the metrics.
+    pub fn load(&self) -> Result<(Config, SocketAddr)> {
+        let config = (self.read()).with_context(|| self.config.display().to_string())?;
+        let metrics = self.metrics.or(config.metrics);
+        Ok((
+            config,
+            metrics.unwrap_or(synrace_core::config::DEFAULT_METRICS),
+        ))
+    }
+
+    fn read(&self) -> Result<Config> {
+        let file: File = synrace_core::config::parse(&file::read(&self.config)?)?;
+        let key = key_file::read(file.key_file())?;
+        file.validate(key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use synrace_bond::MAX_PEERS;
+
+    use super::*;
+
+    const PEER: &str =
+        "[[hub.peer]]\npublic_key = '11qYAYKxCrfVS/7TyWQHOg7hcvPapiMlrwIaaPcHURo='\n";
+
+    /// `OWN` in the text stands for the hub's public key.
+    fn load(edit: impl Fn(String) -> String) -> Result<(Config, SocketAddr)> {
+        let folder = tempfile::tempdir()?;
+        let (config, key) = (folder.path().join("toml"), folder.path().join("key"));
+        let own = key_file::create(&key)?.to_string();
+        let text = format!("[hub]\nlisten = '[::]:7443'\nkey_file = {key:?}\negress = 'eth0'\n");
+        std::fs::write(
+            &config,
+            edit(text + PEER).replace("'OWN'", &format!("'{own}'")),
+        )?;
+        let metrics = None;
+        Options { config, metrics }.load()
+    }
+
+    #[test]
+    fn a_file_is_read_however_it_was_saved() {
+        let config = load(|text| format!("\u{feff}{text}name = 'café'").replace('\n', "\r\n"));
+        let (config, metrics) = config.unwrap();
+        assert_eq!(config.peers[0].name.as_deref(), Some("café"));
+        assert_eq!(metrics.to_string(), "127.0.0.1:9747");
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        for (old, new, complaint) in [
+            ("egress", "egres", "line 4: unknown field `egres`"),
+            ("[hub]", "lan = []\n[hub]", "line 1: unknown field `lan`"),
+            ("egress = 'eth0'", "", "missing field `egress`"),
+            ("'eth0'", "'lo'", "leads nowhere"),
+            (":7443", ":0", "port 0"),
+            ("]:7443", "]", "line 2"),
+            ("/key", "/none", "synrace keygen"),
+            ("11qY", "", "line 6: a key is"),
+            (
+                PEER,
+                &PEER.repeat(2),
+                "peer 2: an earlier peer has that key",
+            ),
+            (PEER, &PEER.repeat(MAX_PEERS + 1), "too many"),
+            (PEER, "[[hub.peer]]\npublic_key = 'OWN'", "own key"),
+            ("public_key", "name = ''\npublic_key", "empty or too long"),
+        ] {
+            let error = load(|text| text.replace(old, new)).err().unwrap();
+            assert!(format!("{error:#}").contains(complaint), "{error:#}");
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Puts the programs on the links and LANs, with the fast path that suits each.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use synrace_common::{Port, Site};
+use synrace_core::config::{Config, FastPath};
+use synrace_core::fast_path::Choice;
+use synrace_core::links::{Link, assign_slots};
+use synrace_linux::xdp_features;
+use synrace_net::{Interface, Network};
+
+use crate::datapath::Datapath;
+use crate::datapath::hooks::{Hook, Hooks};
+use crate::folders::Folders;
+
+pub struct Attachments {
+    hooks: Hooks,
+    /// The hooks that are wanted and in place, by ifindex.
+    attached: Vec<(u32, Hook)>,
+    /// By interface name.
+    fast_paths: BTreeMap<String, Choice>,
+}
+
+impl Attachments {
+    pub fn new(folders: &Folders) -> Self {
+        Self {
+            hooks: Hooks::new(folders.hooks()),
+            attached: Vec::new(),
+            fast_paths: BTreeMap::new(),
+        }
+    }
+
+    /// Goes on past an interface that fails, and notes in a link why it has.
+    pub fn attach(
+        &mut self,
+        datapath: &mut Datapath,
+        config: &Config,
+        network: &Network,
+        links: &mut [Link],
+    ) -> Result<()> {
+        self.attached.clear();
+        self.fast_paths.clear();
+        let mut outcome = Ok(());
+        for link in links {
+            let Some(interface) = &link.interface else {
+                continue;
+            };
+            let hooked = self.hook(datapath, interface, &[Hook::WanIngress, Hook::WanEgress]);
+            link.failure = hooked.as_ref().err().map(|error| format!("{error:#}"));
+            if hooked.is_ok() {
+                let choice = self.hooks.choose_fast_path(config, interface);
+                self.hook_xdp(datapath, interface, choice, Hook::WanXdp);
+            }
+            outcome = outcome.and(hooked);
+        }
+        for interface in config.lan.iter().filter_map(|name| network.interface(name)) {
+            let choice = self.hooks.choose_fast_path(config, interface);
+            let hooks: &[_] = match choice.path {
+                FastPath::Off => &[],
+                _ if choice.spares_ingress => &[Hook::LanEgress],
+                _ => &[Hook::LanEgress, Hook::LanIngress],
+            };
+            outcome = outcome.and(self.hook(datapath, interface, hooks));
+            self.hook_xdp(datapath, interface, choice, Hook::LanXdp);
+        }
+        outcome
+    }
+
+    fn hook(&mut self, datapath: &mut Datapath, on: &Interface, hooks: &[Hook]) -> Result<()> {
+        for hook in hooks {
+            (self.hooks.ensure(datapath, on, *hook))
+                .with_context(|| format!("cannot attach to {:?}", on.name))?;
+            self.attached.push((on.index, *hook));
+        }
+        Ok(())
+    }
+
+    /// The TC fast path is there in any case, for whatever XDP passes on or cannot attach to.
+    fn hook_xdp(
+        &mut self,
+        datapath: &mut Datapath,
+        on: &Interface,
+        mut choice: Choice,
+        hook: Hook,
+    ) {
+        if choice.path == FastPath::Xdp
+            && let Err(error) = self.hook(datapath, on, &[hook])
+        {
+            let reason = format!("its driver refused XDP: {}", error.root_cause());
+            choice = Choice::new(FastPath::Tc, reason);
+        }
+        self.fast_paths.insert(on.name.clone(), choice);
+    }
+
+    /// Tells the datapath of the LANs, and of what each interface's fast path can do.
+    pub fn place(&mut self, site: &mut Site, config: &Config, network: &Network, links: &[Link]) {
+        let is_watched = |link: &&Link| self.fast_path(&link.name).spares_ingress;
+        site.watched = links
+            .iter()
+            .filter(is_watched)
+            .map(|link| link.slot)
+            .collect();
+        let names: Vec<_> = config.lan.iter().map(String::as_str).collect();
+        let slots = assign_slots(&names, &site.lans);
+        site.lans.fill(Port::default());
+        for (name, slot) in names.into_iter().zip(slots) {
+            let is_fast = self.fast_path(name).path != FastPath::Off;
+            site.lans[slot] = Port::new(name, network.interface(name).filter(|_| is_fast));
+        }
+        let wans = site.links.iter_mut().map(|link| &mut link.port);
+        for port in wans.chain(&mut site.lans) {
+            let choice = self.fast_paths.get_mut(&port.name());
+            let Some(choice) = choice.filter(|choice| choice.path == FastPath::Xdp) else {
+                continue;
+            };
+            // A redirect to an interface that cannot take it is dropped without a word.
+            match xdp_features::of(port.ifindex).is_none_or(|features| features.takes_redirects) {
+                true => port.takes_xdp = 1,
+                false => {
+                    choice.reason += "; it takes no XDP redirects, so packets toward it go by TC"
+                }
+            }
+        }
+    }
+
+    pub fn detach_the_rest(&mut self) -> Result<()> {
+        self.hooks.keep_only(&self.attached)
+    }
+
+    pub fn are_intact(&self) -> bool {
+        self.hooks.are_as_we_left_them()
+    }
+
+    pub fn fast_path(&self, interface: &str) -> Choice {
+        let choice = self.fast_paths.get(interface).cloned();
+        choice.unwrap_or_else(|| Choice::new(FastPath::Off, "not attached"))
+    }
+
+    pub fn has_fast_path(&self) -> bool {
+        (self.fast_paths.values()).any(|choice| choice.path != FastPath::Off)
+    }
+}

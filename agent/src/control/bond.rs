@@ -1,0 +1,237 @@
+//! Runs the bond beside the races: starts and repairs it, and tells the datapath what it reaches.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use synrace_bond::{BondReport, Class, Reachability, Router, RouterSettings};
+use synrace_common::{BOND_CLASSES, Family, Site};
+use synrace_core::config::{Priority, Rule};
+use synrace_core::expiry::is_live_in_bond;
+use synrace_core::names::BOND_DEVICES;
+use synrace_core::routes::{self, Route};
+use synrace_core::site::hub_addresses;
+use synrace_core::snapshot::Snapshot;
+use synrace_linux::netlink::Netlink;
+use synrace_linux::sysctls::has_ipv6;
+use synrace_linux::{clock, network};
+use synrace_net::{Network, TCP};
+use tokio::sync::Notify;
+use tracing::info;
+
+use crate::bond_links::links_for_bond;
+use crate::config;
+use crate::datapath::maps::Maps;
+use crate::install::bond_devices;
+use crate::report::bond::stopped;
+
+/// Opening and closing a device is a change of the network, so a bond that fails at once would
+/// otherwise be started again without end.
+const LEAST_RUN: Duration = Duration::from_secs(1);
+
+/// A bond runs for as long as this stays the same.
+#[derive(Clone, PartialEq)]
+pub struct Plan {
+    settings: RouterSettings,
+    hub_addresses: Vec<IpAddr>,
+    /// Those that need a device, by the datapath's number for them.
+    classes: BTreeMap<usize, Class>,
+}
+
+impl Plan {
+    pub fn of(bond: &config::bond::Bond, rules: &[Rule]) -> Result<Self> {
+        let class = |rule: &Rule| {
+            let (priority, replicate) = (
+                rule.priority == Some(Priority::High),
+                rule.replicate == Some(true),
+            );
+            (
+                rule.bond_class(),
+                Class {
+                    priority,
+                    replicate,
+                },
+            )
+        };
+        Ok(Self {
+            settings: bond.settings()?,
+            hub_addresses: bond.addresses().map(|hub| hub.ip()).collect(),
+            classes: rules.iter().chain([&Rule::default()]).map(class).collect(),
+        })
+    }
+
+    /// Their ifindexes by class, if all exist. A flow may outlive its class's device, and then takes
+    /// the default's.
+    fn devices(&self, network: &Network) -> Option<[u32; BOND_CLASSES]> {
+        let index = |class: usize| Some(network.interface(BOND_DEVICES[class])?.index);
+        let mut devices = [index(0)?; BOND_CLASSES];
+        for class in self.classes.keys() {
+            devices[*class] = index(*class)?;
+        }
+        Some(devices)
+    }
+
+    fn prepare_devices(&self, netlink: &mut Netlink, network: &Network) -> Result<()> {
+        (self.classes.keys())
+            .filter_map(|class| network.interface(BOND_DEVICES[*class]))
+            .try_for_each(|device| bond_devices::prepare(netlink, device))
+    }
+}
+
+#[derive(Default)]
+pub struct Bond {
+    plan: Option<Plan>,
+    router: Option<Router>,
+    tried_at: Option<Instant>,
+    /// A bond that was removed still has entries in `bonded`.
+    has_left_flows: bool,
+    /// The bond's thread signals this when the hub becomes reachable or is lost.
+    pub changed: Arc<Notify>,
+}
+
+impl Bond {
+    /// It takes effect with the next `ensure`.
+    pub fn follow(&mut self, plan: Option<Plan>) {
+        if plan != self.plan {
+            (self.plan, self.router, self.tried_at) = (plan, None, None);
+        }
+    }
+
+    pub fn is_planned(&self) -> bool {
+        self.plan.is_some()
+    }
+
+    pub fn reply_device(&self) -> Option<&str> {
+        self.is_planned().then_some(BOND_DEVICES[0])
+    }
+
+    /// Starts the bond, unless it is running on the devices that `site` names.
+    pub fn ensure(
+        &mut self,
+        netlink: &mut Netlink,
+        network: &Network,
+        maps: &Maps,
+        site: &mut Site,
+    ) -> Result<()> {
+        let Some(plan) = &self.plan else {
+            self.has_left_flows |= mem::take(&mut site.bond).devices[0] != 0;
+            return Ok(());
+        };
+        if self.router.is_some() && plan.devices(network) == Some(site.bond.devices) {
+            return plan.prepare_devices(netlink, network);
+        }
+        self.router = None;
+        if self.tried_at.is_some_and(|at| at.elapsed() < LEAST_RUN) {
+            bail!("the bond is not running, and will be started again");
+        }
+        self.tried_at = Some(Instant::now());
+        let open = |(number, class): (&usize, &Class)| Ok((*class, bond_devices::open(*number)?));
+        let opened = plan.classes.iter().map(open).collect::<Result<_>>()?;
+        let network = network::read(netlink)?;
+        plan.prepare_devices(netlink, &network)?;
+        site.bond.devices = plan
+            .devices(&network)
+            .context("a device of the bond is gone")?;
+        let classes: Vec<_> = plan.classes.keys().copied().collect();
+        bond_devices::keep_only(netlink, &network, &classes)?;
+        let (changed, orphans) = (Arc::clone(&self.changed), connections(maps, site)?);
+        let router = Router::start(plan.settings.clone(), opened, orphans, move || {
+            changed.notify_one()
+        });
+        self.router = Some(router.context("cannot start the bond")?);
+        info!("bonding as {}", plan.settings.key.public());
+        Ok(())
+    }
+
+    /// For after the datapath has heard that there is no bond.
+    pub fn remove_unless_planned(
+        &mut self,
+        netlink: &mut Netlink,
+        network: &Network,
+        maps: &mut Maps,
+    ) -> Result<()> {
+        if self.is_planned() {
+            return Ok(());
+        }
+        // A later bond must not capture flows that have moved to a link since.
+        if mem::take(&mut self.has_left_flows) {
+            maps.bonded.retain(|_| false)?;
+        }
+        bond_devices::keep_only(netlink, network, &[]).context("cannot remove the bond's device")
+    }
+
+    pub fn has_died(&mut self) -> bool {
+        self.router.take_if(|router| !router.is_running()).is_some()
+    }
+
+    pub fn set_links(&self, snapshot: &Snapshot) {
+        if let Some(router) = &self.router {
+            router.set_links(links_for_bond(&snapshot.links, snapshot.site.draining));
+        }
+    }
+
+    /// Tells the datapath what the bond reaches at this moment.
+    pub fn place(&self, site: &mut Site) {
+        let reached =
+            (self.router.as_ref()).map_or_else(Reachability::default, Router::reachability);
+        let configured = self.plan.iter().flat_map(|plan| plan.hub_addresses.clone());
+        site.bond.hub_addresses = hub_addresses(configured.chain(reached.hub_addresses));
+        site.bond.families = u8::from(reached.families.ipv4) << Family::V4 as u8
+            | u8::from(reached.families.ipv6) << Family::V6 as u8;
+    }
+
+    pub fn report(&self) -> Option<BondReport> {
+        let settings = &self.plan.as_ref()?.settings;
+        Some((self.router.as_ref()).map_or_else(|| stopped(settings), Router::report))
+    }
+
+    /// For the families that only the bond carries.
+    pub fn routes(snapshot: &Snapshot, network: &Network) -> Vec<Route> {
+        let is_possible = |route: &Route| {
+            let link = (network.interfaces.iter()).find(|link| link.index == route.ifindex);
+            route.family == Family::V4
+                || link.is_some_and(|link| has_ipv6(&link.name) && has_ipv6("lo"))
+        };
+        (Family::ALL.into_iter())
+            .filter(|family| snapshot.site.bond.reaches(*family))
+            .flat_map(|family| routes::routes_for_bond(&snapshot.links, family, network))
+            .filter(is_possible)
+            .collect()
+    }
+}
+
+/// The client and the server of each TCP connection in the bond.
+fn connections(maps: &Maps, site: &Site) -> Result<Vec<(SocketAddr, SocketAddr)>> {
+    let (mut found, now) = (Vec::new(), clock::seconds());
+    maps.bonded.for_each(|key, flow| {
+        if key.protocol() == TCP && is_live_in_bond(&key, &flow, &site.timeouts, now) {
+            found.push((key.local(), key.remote()));
+        }
+        Ok(())
+    })?;
+    Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_without_a_device_takes_the_defaults() {
+        let folder = tempfile::tempdir().unwrap();
+        let text = config::bond::tests::section("'hub:1'") + "[[rule]]\nreplicate = true";
+        let mut bond = config::bond::Bond::parse(&text).unwrap().unwrap();
+        bond.key_file = folder.path().join("key");
+        config::key_file::create(&bond.key_file).unwrap();
+        let config: synrace_core::config::Config = toml::from_str(&text).unwrap();
+        let plan = Plan::of(&bond, &config.rule).unwrap();
+        let mut network = synrace_net::example::network(2);
+        network.interfaces[0].name = "synrace0".into();
+        assert_eq!(plan.devices(&network), None);
+        network.interfaces[1].name = "synrace2".into();
+        assert_eq!(plan.devices(&network), Some([1, 1, 2, 1]));
+    }
+}

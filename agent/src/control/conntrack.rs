@@ -1,0 +1,96 @@
+//! Keeps conntrack right about the TCP flows whose packets it does not all see.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use synrace_common::{
+    ArrivalKey, Connection, ConnectionId, FlowKey, FlowState, FlowUpdate, UpdateKind,
+};
+use synrace_linux::conntrack::Conntrack;
+use synrace_net::TCP;
+
+use crate::datapath::Datapath;
+use crate::datapath::maps::Maps;
+
+/// Time for the last packets of an ended flow to pass the firewall.
+const LAST_PACKETS: Duration = Duration::from_secs(2);
+/// Entries that fall due within this are deleted together, to wake the thread less often.
+const BATCHING: Duration = Duration::from_millis(100);
+
+/// Beyond these, entries are deleted early, which bounds memory.
+const MAX_ENDED: usize = 16_384;
+
+pub struct ConntrackEntries {
+    conntrack: Conntrack,
+    /// When to delete each, with its key and its client.
+    ended: VecDeque<(Instant, FlowKey, SocketAddr)>,
+}
+
+impl ConntrackEntries {
+    pub fn open() -> Result<Self> {
+        let (conntrack, ended) = (Conntrack::open()?, VecDeque::new());
+        Ok(Self { conntrack, ended })
+    }
+
+    /// Lets the flow take the fast path. The few packets that conntrack still sees would be out of its
+    /// window, so it must stop checking that first.
+    pub fn offload(&mut self, flow: &Connection, datapath: &Datapath) -> Result<()> {
+        let ConnectionId {
+            key,
+            client_isn: expected,
+        } = flow.id;
+        match self
+            .conntrack
+            .stop_checking_window(flow.client(), key.remote())
+        {
+            Ok(()) => datapath.callable("update_flows")?.update(&[FlowUpdate {
+                key,
+                kind: UpdateKind::OFFLOAD,
+                expected,
+            }]),
+            // It has ended, or is tracked where we cannot find it, such as in a zone.
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            Err(error) => Err(error).context(
+                "TCP flows cannot take the fast path; load the module nf_conntrack_netlink",
+            ),
+        }
+    }
+
+    pub fn note_end(&mut self, now: Instant, key: FlowKey, client: SocketAddr) {
+        self.ended.push_back((now + LAST_PACKETS, key, client));
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        self.ended.front().map(|(due, ..)| *due + BATCHING)
+    }
+
+    pub fn delete_due(&mut self, now: Instant, maps: &Maps) -> Result<()> {
+        let mut outcome = Ok(());
+        loop {
+            let is_overfull = self.ended.len() > MAX_ENDED;
+            let Some((_, key, client)) = self
+                .ended
+                .pop_front_if(|(due, ..)| is_overfull || *due <= now)
+            else {
+                return outcome.context("cannot delete a conntrack entry");
+            };
+            if !is_in_use_again(maps, key, client) {
+                outcome = outcome.and(self.conntrack.delete(TCP, client, key.remote()));
+            }
+        }
+    }
+}
+
+fn is_in_use_again(maps: &Maps, key: FlowKey, client: SocketAddr) -> bool {
+    // In this order, a flow that is being promoted is found in one or the other.
+    let transient = maps.transients.get(&key).map(|entry| entry.flow);
+    (transient.into_iter().chain(maps.flows.get(&key))).any(|flow| {
+        flow.client() == client && ![FlowState::CLOSED, FlowState::PROMOTED].contains(&flow.state)
+    }) || maps
+        .bonded
+        .get(&ArrivalKey::new(TCP, client, key.remote()))
+        .is_some()
+}

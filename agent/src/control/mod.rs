@@ -1,0 +1,249 @@
+//! The control thread. It reads the configuration, loads the datapath, keeps routes and nftables in
+//! line, and answers requests. Any of that may take seconds, so no packet waits for it.
+
+mod attachments;
+mod bond;
+mod conntrack;
+mod explain;
+mod link_changes;
+mod router;
+mod schedule;
+mod status;
+mod sweep;
+mod usage;
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use synrace_common::Family;
+use synrace_core::names::made_up_hop;
+use synrace_core::snapshot::Verdicts;
+use synrace_linux::watch::{Change, Watch};
+use tokio::sync::mpsc::Receiver;
+use tracing::{info, warn};
+
+use crate::config::Options;
+use crate::folders::Folders;
+use crate::log::Faults;
+use crate::race::Notice;
+use crate::serve::protocol::{Reply, Request};
+use crate::serve::{self, Call, Server};
+use crate::{check, preflight};
+use conntrack::ConntrackEntries;
+use link_changes::LinkChanges;
+use router::{Inspected, Router, Settings};
+use schedule::Schedule;
+use sweep::Sweep;
+
+struct Control<'a> {
+    options: &'a Options,
+    server: Server,
+    watch: Watch,
+    notices: Receiver<Notice>,
+    /// The race thread's latest.
+    verdicts: Verdicts,
+    router: Router,
+    schedule: Schedule,
+    sweep: Sweep,
+    conntrack: ConntrackEntries,
+    link_changes: LinkChanges,
+    faults: Faults,
+}
+
+pub fn run(options: &Options, folders: &Folders) -> Result<()> {
+    let settings = Settings::load(options)?;
+    preflight::require_kernel()?;
+    preflight::require_privileges()?;
+    preflight::require_bpffs(&folders.pin_dir)?;
+    let _claim = folders.claim()?;
+    serve::run(folders, async {
+        let mut control = Control::start(options, settings, folders)?;
+        let outcome = control.serve().await;
+        control.stop();
+        outcome
+    })
+}
+
+impl<'a> Control<'a> {
+    fn start(options: &'a Options, settings: Settings, folders: &Folders) -> Result<Self> {
+        let mut watch = Watch::open(&Family::ALL.map(made_up_hop))?;
+        let adopted = Router::find_installed(&settings, folders)?;
+        let server = Server::start(folders, settings.config.metrics)?;
+        let conntrack = ConntrackEntries::open()?;
+        let (router, notices) = Router::start(settings, folders, adopted)?;
+        // Our own table is no news. One more look covers whatever came with it.
+        watch.skip_firewall_changes();
+        let now = Instant::now();
+        let mut control = Self {
+            options,
+            server,
+            watch,
+            notices,
+            verdicts: Verdicts::default(),
+            router,
+            schedule: Schedule::starting(now),
+            sweep: Sweep::new(now),
+            conntrack,
+            link_changes: LinkChanges::start(),
+            faults: Faults::default(),
+        };
+        control.take_notices();
+        check::warn_about_firewall(control.router.snapshot().clone());
+        let links = control.router.snapshot().links.iter();
+        let names: Vec<_> = links.map(|link| &link.name).collect();
+        let how = if adopted.is_some() {
+            "adopted"
+        } else {
+            "installed"
+        };
+        info!("{how} the datapath; racing on {names:?}");
+        control.server.announce_ready();
+        Ok(control)
+    }
+
+    async fn serve(&mut self) -> Result<()> {
+        loop {
+            let due = self.do_what_is_due();
+            tokio::select! {
+                () = tokio::time::sleep_until(due.into()) => {}
+                notice = self.notices.recv() => self.on_notice(notice.context("the race thread has failed")?),
+                change = self.watch.changed() => {
+                    if change? == Change::Firewall {
+                        self.router.firewall_changed = Some(Instant::now());
+                    }
+                    self.schedule.note_change();
+                }
+                () = self.router.bond.changed.notified() => self.follow_bond(),
+                call = self.server.next() => match call.request {
+                    Request::Stop => return Ok(()),
+                    _ => self.answer(call),
+                },
+            }
+        }
+    }
+
+    /// Returns when it is next needed. A step that fails is tried again later.
+    fn do_what_is_due(&mut self) -> Instant {
+        self.take_notices();
+        let (now, datapath) = (Instant::now(), &self.router.datapath);
+        if now >= self.sweep.due {
+            (self.faults).warn(
+                self.sweep
+                    .step(now, datapath, &self.verdicts, &mut self.conntrack),
+            );
+        }
+        self.faults
+            .warn(self.conntrack.delete_due(now, &datapath.maps));
+        if now >= self.router.usage.due && self.router.count_bytes() {
+            self.schedule.note_change();
+        }
+        if self.router.bond.has_died() {
+            warn!("the bond will be started again");
+            self.follow_bond();
+        }
+        if now >= self.schedule.due() {
+            let outcome = self.keep_up();
+            self.schedule
+                .note_look(now, Instant::now(), outcome.is_ok());
+            self.faults.warn(outcome);
+        }
+        let deadlines = [self.sweep.due, self.router.usage.due].into_iter();
+        deadlines
+            .chain(self.conntrack.due())
+            .fold(self.schedule.due(), Instant::min)
+    }
+
+    fn keep_up(&mut self) -> Result<()> {
+        // It may have had no room for a command.
+        self.link_changes.tell(&self.verdicts);
+        self.sweep.hurry_if_overflowing(&self.router.datapath)?;
+        match self.schedule.needs_reconciling() {
+            false if self.router.inspect()? == Inspected::Intact => Ok(()),
+            _ => self.router.reconcile(),
+        }
+    }
+
+    fn take_notices(&mut self) {
+        // Only those that are there now, as a busy router never stops sending them.
+        for _ in 0..self.notices.len() {
+            if let Ok(notice) = self.notices.try_recv() {
+                self.on_notice(notice);
+            }
+        }
+    }
+
+    fn on_notice(&mut self, notice: Notice) {
+        match notice {
+            Notice::Verdicts(verdicts) => {
+                if verdicts.ends_more_flows_than(&self.verdicts) {
+                    self.sweep.restart(Instant::now());
+                }
+                self.link_changes.tell(&verdicts);
+                self.verdicts = *verdicts;
+            }
+            Notice::WantsOffload(flow) => {
+                self.faults
+                    .warn(self.conntrack.offload(&flow, &self.router.datapath));
+            }
+            Notice::Ended(flow) => {
+                self.conntrack
+                    .note_end(Instant::now(), flow.id.key, flow.client())
+            }
+            Notice::Info(text) => info!("{text}"),
+            Notice::Warning(text) => warn!("{text}"),
+        }
+    }
+
+    fn follow_bond(&mut self) {
+        // A family that no link has is routed only while the bond reaches it.
+        self.schedule.note_change();
+        self.faults.warn(self.router.publish());
+    }
+
+    fn answer(&mut self, call: Call) {
+        let done = |()| Reply::Done;
+        let reply = match &call.request {
+            Request::Status | Request::Overview => {
+                if self.router.count_bytes() {
+                    self.schedule.note_change();
+                }
+                status::gather(&mut self.router).map(|overview| match call.request {
+                    Request::Status => Reply::Status(overview.status.into()),
+                    _ => Reply::Overview(overview.into()),
+                })
+            }
+            Request::Explain(question) => {
+                explain::explain(question, &self.router.datapath, &self.verdicts)
+                    .map(|answer| Reply::Explanation(answer.into()))
+            }
+            Request::Reload => self.reload(),
+            Request::Drain(link) => self.router.set_draining(link, true).map(done),
+            Request::Undrain(link) => self.router.set_draining(link, false).map(done),
+            Request::Stop => Ok(Reply::Done),
+        };
+        // Whoever has the reply finds its consequences in the log.
+        self.take_notices();
+        call.answer(reply);
+    }
+
+    fn reload(&mut self) -> Result<Reply> {
+        let loaded = Settings::load(self.options).map(|new| {
+            let metrics = new.config.metrics;
+            (new, metrics)
+        });
+        self.server.reload(loaded, |settings| {
+            // One more look tries again whatever has failed.
+            self.schedule.note_change();
+            self.router.reload(settings)?;
+            self.faults.warn(self.router.reconcile());
+            check::warn_about_firewall(self.router.snapshot().clone());
+            Ok(())
+        })
+    }
+
+    fn stop(&mut self) {
+        self.router.stop();
+        self.take_notices();
+        info!("stopped; the datapath goes on without the agent until `synrace down`");
+    }
+}

@@ -1,0 +1,338 @@
+//! Brings the machine in line with the configuration: at the start, and after every change.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use synrace_common::{Pattern, Rule, Site};
+use synrace_core::config::Config;
+use synrace_core::links::{self, Link};
+use synrace_core::snapshot::Snapshot;
+use synrace_core::{lease, routes, rules, site};
+use synrace_linux::conntrack::Conntrack;
+use synrace_linux::netlink::Netlink;
+use synrace_linux::nftables::Table;
+use synrace_linux::{clock, network};
+use synrace_net::Network;
+use tokio::sync::mpsc::Receiver;
+use tracing::{info, warn};
+
+use super::attachments::Attachments;
+use super::bond::{Bond, Plan};
+use super::usage::Usage;
+use crate::config::Options;
+use crate::datapath::{Datapath, maps};
+use crate::folders::Folders;
+use crate::install::ip_rules::Exceptions;
+use crate::install::{self, nat_table, routing, sysctls};
+use crate::log::Faults;
+use crate::race::{Notice, RaceThread};
+
+/// How often each gateway's MAC is checked against the kernel's neighbour table.
+const HOP_CHECK: Duration = Duration::from_millis(250);
+
+pub struct Settings {
+    pub config: Config,
+    bond: Option<Plan>,
+}
+
+impl Settings {
+    pub fn load(options: &Options) -> Result<Self> {
+        let (config, bond) = options.load()?;
+        let bond = bond.map(|bond| Plan::of(&bond, &config.rule)).transpose()?;
+        Ok(Self { config, bond })
+    }
+}
+
+pub struct Router {
+    /// First, so that the heartbeat stops before the bond does.
+    pub race: RaceThread,
+    pub datapath: Datapath,
+    pub attachments: Attachments,
+    pub bond: Bond,
+    pub usage: Usage,
+    pub nat_table: Table,
+    pub firewall_changed: Option<Instant>,
+    folders: Folders,
+    netlink: Netlink,
+    /// What the race thread is to get next, and what it has.
+    next: Snapshot,
+    published: Arc<Snapshot>,
+    /// What the latest rulebook holds.
+    rules: Vec<(Pattern, Rule)>,
+}
+
+#[derive(PartialEq)]
+pub enum Inspected {
+    Intact,
+    HooksChanged,
+}
+
+impl Router {
+    /// Returns the `site` of a datapath to adopt. It changes nothing, and refuses what cannot work.
+    pub fn find_installed(settings: &Settings, folders: &Folders) -> Result<Option<Site>> {
+        let installed = maps::installed_site(&folders.pin_dir)?;
+        let network = network::read(&mut Netlink::route()?)?;
+        links::check_names(&settings.config, &network, &installed.unwrap_or_default())?;
+        if installed.is_none() {
+            install::require_absence(&network)?;
+        }
+        Ok(installed)
+    }
+
+    pub fn start(
+        settings: Settings,
+        folders: &Folders,
+        adopted: Option<Site>,
+    ) -> Result<(Self, Receiver<Notice>)> {
+        Self::install(settings, folders, adopted.unwrap_or_default()).inspect_err(|_| {
+            // An adopted datapath is carrying traffic, and stays.
+            if adopted.is_none()
+                && let Err(error) = install::remove_all(folders)
+            {
+                warn!("cannot undo the start: {error:#}");
+            }
+        })
+    }
+
+    fn install(
+        Settings { config, bond }: Settings,
+        folders: &Folders,
+        site: Site,
+    ) -> Result<(Self, Receiver<Notice>)> {
+        let max_flows = config.max_flows;
+        let datapath = Datapath::load(&folders.pin_dir, max_flows)?;
+        let (race, notices) = RaceThread::spawn(&datapath, &folders.pin_dir)?;
+        let mut router = Self {
+            race,
+            datapath,
+            attachments: Attachments::new(folders),
+            bond: Bond::default(),
+            usage: Usage::start(folders)?,
+            nat_table: Table::named(nat_table::NAME),
+            firewall_changed: None,
+            folders: folders.clone(),
+            netlink: Netlink::route()?,
+            next: Snapshot {
+                config,
+                site,
+                links: Vec::new(),
+            },
+            published: Arc::new(Snapshot {
+                site,
+                ..Snapshot::default()
+            }),
+            rules: Vec::new(),
+        };
+        router.bond.follow(bond);
+        let (site, mut faults) = (&mut router.next.site, Faults::default());
+        // An agent that was killed while resizing has left the table frozen.
+        site.frozen = 0;
+        if site.cache_slots == 0 {
+            site.cache_slots = router.datapath.cache_slots.into();
+            let secrets = bytemuck::cast_slice_mut(&mut site.cache_secrets);
+            getrandom::fill(secrets).map_err(|error| anyhow!("no random numbers: {error}"))?;
+            // A first start that fails is undone, so it may insist on everything.
+            router.reconcile()?;
+        } else {
+            // One interface that fails must not keep the rest from working. It is tried again at once.
+            let _ = router.reconcile();
+        }
+        // The adopted table is still good to use, if it cannot be resized.
+        faults.warn(router.resize_flow_table(max_flows));
+        Ok((router, notices))
+    }
+
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.next
+    }
+
+    /// It takes effect with the next `reconcile`.
+    pub fn reload(&mut self, Settings { config, bond }: Settings) -> Result<()> {
+        links::check_names(&config, &network::read(&mut self.netlink)?, &self.next.site)?;
+        self.resize_flow_table(config.max_flows)?;
+        self.next.config = config;
+        self.bond.follow(bond);
+        Ok(())
+    }
+
+    /// The order keeps traffic flowing: a link has its programs before it is in the datapath's
+    /// tables, and is in those before any route leads to it. One that leaves goes in reverse.
+    pub fn reconcile(&mut self) -> Result<()> {
+        let network = network::read(&mut self.netlink).context("cannot read the network")?;
+        let Snapshot {
+            config,
+            links,
+            site,
+        } = &mut self.next;
+        let mut found = links::discover(config, &network, site);
+        self.usage.count(&mut self.netlink, config, &found);
+        links::enforce_quotas(&mut found, |name| self.usage.over_quota(config, name));
+        let attached = (self.attachments).attach(&mut self.datapath, config, &network, &mut found);
+        let staying: Vec<_> = found
+            .iter()
+            .filter_map(Link::attached)
+            .map(|i| i.index)
+            .collect();
+        routing::leave(&mut self.netlink, &network, &staying).context("cannot remove a route")?;
+        *links = found;
+        site::place_links(site, links);
+        self.attachments.place(site, config, &network, links);
+        let owners = site::owners(links);
+        self.datapath.maps.add_owners(&owners)?;
+        let bond = (self.bond).ensure(&mut self.netlink, &network, &self.datapath.maps, site);
+        let rules = self.write_rules(&network);
+        self.publish()?;
+        // Any earlier, and a leaving link's own packets would be translated for another link.
+        self.datapath.maps.keep_only_owners(&owners)?;
+        let outcomes = [
+            rules,
+            self.bond
+                .remove_unless_planned(&mut self.netlink, &network, &mut self.datapath.maps),
+            self.ensure_sysctls(),
+            self.ensure_nat_table(),
+            self.ensure_routing(&network),
+            self.attachments.detach_the_rest(),
+            bond,
+            attached,
+        ];
+        // Only now does the hub's answer pass the reverse-path check on every link.
+        self.bond.set_links(&self.next);
+        outcomes.into_iter().collect()
+    }
+
+    /// Covers what the kernel does not announce, and costs little however many routes there are.
+    pub fn inspect(&mut self) -> Result<Inspected> {
+        if !self.attachments.are_intact() {
+            return Ok(Inspected::HooksChanged);
+        }
+        self.publish()?;
+        self.ensure_sysctls().map(|()| Inspected::Intact)
+    }
+
+    /// Hands the race thread whatever has changed, and waits until the datapath has it.
+    pub fn publish(&mut self) -> Result<()> {
+        let flows = self.datapath.maps.flow_counts.get()?.live();
+        let lease = lease::length(flows, self.firewall_changed, Instant::now());
+        let Snapshot { config, site, .. } = &mut self.next;
+        site::place_settings(site, config);
+        self.bond.place(site);
+        site.max_flows = config.max_flows.min(self.datapath.capacity);
+        site.lease_jiffies = u32::from(self.attachments.has_fast_path()) * clock::jiffies(lease);
+        site.hop_check_jiffies = clock::jiffies(HOP_CHECK);
+        if self.next != *self.published {
+            let snapshot = Arc::new(self.next.clone());
+            self.race.apply(Arc::clone(&snapshot))?;
+            self.published = snapshot;
+        }
+        Ok(())
+    }
+
+    pub fn set_draining(&mut self, name: &str, is_draining: bool) -> Result<()> {
+        let link = (self.next.links.iter().find(|link| link.name == name))
+            .with_context(|| format!("{name:?} is not a link; `synrace status` lists them"))?;
+        self.next.site.draining.set(link.slot, is_draining);
+        self.bond.set_links(&self.next);
+        self.publish()
+    }
+
+    /// Returns whether a quota has run out or been renewed.
+    pub fn count_bytes(&mut self) -> bool {
+        (self.usage).count(&mut self.netlink, &self.next.config, &self.next.links)
+    }
+
+    pub fn stop(&mut self) {
+        self.race.stop();
+        self.count_bytes();
+        self.usage.save();
+    }
+
+    /// They go into the rulebook that is not in force, and take effect all at once when published.
+    fn write_rules(&mut self, network: &Network) -> Result<()> {
+        let rules = rules::for_datapath(&self.next.config, &self.next.links, network);
+        if self.rules != rules {
+            let book = u8::from(self.published.site.rulebook == 0);
+            (self.datapath.maps.set_rules(book, &rules)).context("cannot store the rules")?;
+            (self.next.site.rulebook, self.rules) = (book, rules);
+        }
+        Ok(())
+    }
+
+    fn ensure_nat_table(&mut self) -> Result<()> {
+        let repair = (self
+            .nat_table
+            .ensure(nat_table::chains(self.bond.is_planned())))
+        .context(
+            "cannot add the nftables table `inet synrace`; the kernel needs nf_tables with NAT",
+        )?;
+        if !repair.chains.contains(&nat_table::NAT_CHAIN) {
+            return Ok(());
+        }
+        // A call that began without our chain is masqueraded, and so tied to one link for as long as
+        // its keepalives last. Once conntrack forgets it, its next packet is ours.
+        let addresses: Vec<_> = self
+            .next
+            .links
+            .iter()
+            .flat_map(|link| link.addresses.clone())
+            .collect();
+        (Conntrack::open()
+            .and_then(|mut conntrack| conntrack.delete_datagram_flows_translated_to(&addresses)))
+        .context("cannot ask conntrack; load the module nf_conntrack_netlink")
+    }
+
+    fn ensure_sysctls(&self) -> Result<()> {
+        let record = self.folders.saved_sysctls();
+        let links = self.next.links.iter().map(|link| link.name.as_str());
+        sysctls::loosen_rp_filter(&record, links.chain(self.bond.reply_device()))?;
+        if !self.attachments.has_fast_path() {
+            return Ok(());
+        }
+        sysctls::prepare_for_offload(&record, self.next.config.timeouts.tcp_established)
+    }
+
+    fn ensure_routing(&mut self, network: &Network) -> Result<()> {
+        let Snapshot { config, links, .. } = &self.next;
+        let wanted = [routes::routes(links), Bond::routes(&self.next, network)].concat();
+        let exceptions = Exceptions {
+            wans: links.iter().map(|link| link.name.as_str()).collect(),
+            selectors: [
+                routes::for_other_exits(network, links),
+                routes::for_rules(&config.rule),
+            ]
+            .concat(),
+        };
+        routing::ensure(&mut self.netlink, network, &wanted, &exceptions).map_err(|error| {
+            anyhow!(
+                "cannot install the routes ({error}); check that `lo` is up with IPv6 enabled, and \
+                 that the kernel has policy routing"
+            )
+        })
+    }
+
+    /// New flows stay in `transients` meanwhile, which the old and the new programs share.
+    fn resize_flow_table(&mut self, capacity: u32) -> Result<()> {
+        if capacity == self.datapath.capacity {
+            return Ok(());
+        }
+        self.next.site.frozen = 1;
+        let outcome = self.publish().and_then(|()| self.move_flows(capacity));
+        self.next.site.frozen = 0;
+        (outcome.and(self.publish())).context("cannot resize the flow table")
+    }
+
+    fn move_flows(&mut self, capacity: u32) -> Result<()> {
+        let (successor, count) = self.datapath.successor(capacity)?;
+        let old = mem::replace(&mut self.datapath, successor);
+        self.attachments = Attachments::new(&self.folders);
+        // This swaps the programs. What fails is tried again, and logged, right after the resize.
+        let _ = self.reconcile();
+        self.datapath.take_over_pin()?;
+        self.race.reopen_flows(&self.folders.pin_dir)?;
+        // What ended in the old table after it was copied has been counted as gone.
+        (self.datapath.maps.flows).retain(|key| old.maps.flows.get(key).is_some())?;
+        info!("moved {count} flows into a table for {capacity}");
+        Ok(())
+    }
+}

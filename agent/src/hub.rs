@@ -1,0 +1,200 @@
+//! `synrace hub`: runs `synrace-hub` as a daemon, and answers the operator.
+
+use std::future::pending;
+use std::mem;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use synrace_hub::{Config, DEVICE, Installation, other_firewalls};
+use synrace_linux::watch::{Change, Watch};
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tracing::{info, warn};
+
+use crate::config::hub::Options;
+use crate::folders::Folders;
+use crate::log::Faults;
+use crate::preflight;
+use crate::report::hub::{HubStatus, PeerStatus};
+use crate::report::text::printable;
+use crate::serve::protocol::{Reply, Request};
+use crate::serve::{self, Server};
+
+/// How often to look at what the kernel does not announce, and to retry what failed.
+const INSPECTION: Duration = Duration::from_secs(1);
+/// Changes come in bursts, and each look at the network reads all of it.
+const LEAST_PAUSE: Duration = Duration::from_millis(20);
+
+struct Hub {
+    config: Config,
+    installation: Installation,
+    /// What the latest look at the machine failed with.
+    failure: Option<String>,
+    faults: Faults,
+    other_firewalls: OtherFirewalls,
+}
+
+/// The kernel can take seconds to list a large ruleset, so another thread reads it.
+#[derive(Default)]
+struct OtherFirewalls {
+    is_current: bool,
+    reading: Option<JoinHandle<Vec<String>>>,
+    warnings: Vec<String>,
+}
+
+pub fn run(options: &Options, folders: &Folders) -> Result<()> {
+    let (config, metrics) = options.load()?;
+    preflight::require_network_privileges()?;
+    let _claim = folders.claim_run_dir()?;
+    serve::run(folders, async {
+        let server = Server::start(folders, metrics)?;
+        let watch = Watch::open(&[])?;
+        let installation = Installation::start(&config, folders.hub_sysctls())?;
+        let (listen, key) = (config.settings.listen, config.settings.key.public());
+        info!("the hub listens on {listen}, with the public key {key}");
+        server.announce_ready();
+        let hub = Hub {
+            config,
+            installation,
+            failure: None,
+            faults: Faults::default(),
+            other_firewalls: OtherFirewalls::default(),
+        };
+        hub.serve(options, server, watch).await
+    })
+}
+
+/// For the commands that work without asking an agent.
+pub fn require_absence(command: &str) -> Result<()> {
+    let is_hub = Path::new("/sys/class/net").join(DEVICE).exists();
+    ensure!(!is_hub, only_for_routers(command));
+    Ok(())
+}
+
+fn only_for_routers(command: &str) -> anyhow::Error {
+    anyhow!(
+        "this is a hub, and `{command}` is for routers; `synrace status` shows the hub's peers, and `synrace down` removes it"
+    )
+}
+
+impl Hub {
+    async fn serve(
+        mut self,
+        options: &Options,
+        mut server: Server,
+        mut watch: Watch,
+    ) -> Result<()> {
+        let mut inspections = interval(INSPECTION);
+        inspections.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut next_look = None;
+        loop {
+            tokio::select! {
+                changed = watch.changed() => {
+                    self.other_firewalls.is_current &= changed? != Change::Firewall;
+                    next_look.get_or_insert(Instant::now() + LEAST_PAUSE);
+                }
+                () = sleep_until(next_look.unwrap_or_else(Instant::now)), if next_look.is_some() => {
+                    next_look = None;
+                    self.attempt(Installation::reconcile);
+                }
+                _ = inspections.tick() => self.inspect(),
+                () = self.other_firewalls.collect() => {}
+                call = server.next() => {
+                    let reply = match call.request {
+                        Request::Status => self.status().map(|status| Reply::HubStatus(status.into())),
+                        Request::Reload => server.reload(options.load(), |config| self.reload(config)),
+                        Request::Stop => break,
+                        Request::Overview => Err(only_for_routers("top")),
+                        Request::Explain(_) => Err(only_for_routers("explain")),
+                        Request::Drain(_) => Err(only_for_routers("drain")),
+                        Request::Undrain(_) => Err(only_for_routers("undrain")),
+                    };
+                    call.answer(reply);
+                }
+            }
+        }
+        info!("stopping; the device and the nftables table stay until `synrace down`");
+        Ok(())
+    }
+
+    fn inspect(&mut self) {
+        match self.failure.is_none() && self.installation.is_running() {
+            true => self.attempt(Installation::inspect),
+            false => self.attempt(Installation::reconcile),
+        }
+        let firewalls = &mut self.other_firewalls;
+        if firewalls.reading.is_none() && !mem::replace(&mut firewalls.is_current, true) {
+            let (egress, families) = (
+                self.config.settings.egress.clone(),
+                self.installation.families(),
+            );
+            firewalls.reading = Some(spawn_blocking(move || {
+                other_firewalls::warnings(&egress, families)
+            }));
+        }
+    }
+
+    fn attempt(&mut self, step: fn(&mut Installation, &Config) -> Result<()>) {
+        let families = self.installation.families();
+        let outcome = step(&mut self.installation, &self.config);
+        self.failure = (outcome.as_ref().err()).map(|error| printable(&format!("{error:#}")));
+        self.faults.warn(outcome);
+        self.other_firewalls.is_current &= families == self.installation.families();
+    }
+
+    fn reload(&mut self, config: Config) -> Result<()> {
+        ensure!(
+            config.settings == self.config.settings,
+            "`listen`, `egress` and the key cannot change while the hub runs; restart it"
+        );
+        self.config = config;
+        self.attempt(Installation::reconcile);
+        Ok(())
+    }
+
+    fn status(&self) -> Result<HubStatus> {
+        let report = (self.installation.report())
+            .context("the hub is running but carries nothing; its log says why")?;
+        let Config {
+            settings, peers, ..
+        } = &self.config;
+        let name = |key| {
+            peers
+                .iter()
+                .find(|peer| peer.public_key == key)?
+                .name
+                .clone()
+        };
+        let peers = report.peers.into_iter().map(|bond| PeerStatus {
+            name: name(bond.public_key),
+            bond,
+        });
+        let warnings = self.failure.iter().chain(&self.other_firewalls.warnings);
+        Ok(HubStatus {
+            version: env!("CARGO_PKG_VERSION").into(),
+            listen: settings.listen,
+            public_key: settings.key.public(),
+            egress: settings.egress.clone(),
+            families: self.installation.families(),
+            peers: peers.collect(),
+            pending_handshakes: report.pending_handshakes,
+            drops: report.drops,
+            warnings: warnings.cloned().collect(),
+        })
+    }
+}
+
+impl OtherFirewalls {
+    /// Waits for a reading to end, and logs what is new in it.
+    async fn collect(&mut self) {
+        let Some(reading) = &mut self.reading else {
+            return pending().await;
+        };
+        let warnings = reading.await.unwrap_or_default();
+        for warning in warnings.iter().filter(|new| !self.warnings.contains(new)) {
+            warn!("{}", printable(warning));
+        }
+        (self.reading, self.warnings) = (None, warnings);
+    }
+}

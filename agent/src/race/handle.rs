@@ -1,0 +1,85 @@
+//! The control thread's end of the race thread.
+
+use std::io::{self, PipeWriter, Write};
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result};
+use synrace_core::snapshot::Snapshot;
+use tokio::sync::mpsc::Receiver;
+
+use super::messages::{Command, Notice, Report};
+use super::notices::Notices;
+use super::worker::Worker;
+use crate::datapath::Datapath;
+use crate::datapath::maps::{FLOWS_PIN, Table};
+
+const GONE: &str = "the race thread has stopped";
+
+/// Dropping it stops the thread, and waits for that.
+pub struct RaceThread {
+    commands: mpsc::Sender<Command>,
+    /// A byte wakes the thread for a command, and the end of the pipe stops it.
+    wake: Option<PipeWriter>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl RaceThread {
+    /// It does nothing until it has a snapshot.
+    pub fn spawn(datapath: &Datapath, pin_dir: &Path) -> Result<(Self, Receiver<Notice>)> {
+        let ((commands, inbox), (woken, wake)) = (mpsc::channel(), io::pipe()?);
+        let (notices, receiver) = Notices::channel();
+        let worker = Worker::new(datapath, pin_dir, notices)?;
+        let thread = thread::Builder::new().name("race".into());
+        let thread = Some(thread.spawn(move || worker.run(&inbox, woken))?);
+        let wake = Some(wake);
+        Ok((
+            Self {
+                commands,
+                wake,
+                thread,
+            },
+            receiver,
+        ))
+    }
+
+    pub fn apply(&self, snapshot: Arc<Snapshot>) -> Result<()> {
+        self.ask(|reply_to| Command::Apply(snapshot, reply_to))?
+    }
+
+    pub fn report(&self) -> Result<Report> {
+        self.ask(Command::Report)
+    }
+
+    pub fn reopen_flows(&self, pin_dir: &Path) -> Result<()> {
+        self.send(Command::UseFlows(Table::open(pin_dir, FLOWS_PIN)?))
+    }
+
+    fn ask<T>(&self, command: impl FnOnce(mpsc::Sender<T>) -> Command) -> Result<T> {
+        let (reply_to, reply) = mpsc::channel();
+        self.send(command(reply_to))?;
+        reply.recv().context(GONE)
+    }
+
+    fn send(&self, command: Command) -> Result<()> {
+        self.commands.send(command).ok().context(GONE)?;
+        self.wake
+            .as_ref()
+            .context(GONE)?
+            .write_all(&[0])
+            .context(GONE)
+    }
+
+    pub fn stop(&mut self) {
+        self.wake = None;
+        // A panic has been reported already.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for RaceThread {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

@@ -1,0 +1,48 @@
+//! What passes between the two threads. They share nothing that changes.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use anyhow::Result;
+use synrace_common::{Connection, Flow, FlowKey, MAX_LINKS};
+use synrace_core::race::recent::Race;
+use synrace_core::rtt::Rtt;
+use synrace_core::snapshot::{Snapshot, Verdicts};
+
+use crate::datapath::maps::Table;
+
+/// To the race thread.
+pub enum Command {
+    /// The reply comes once the datapath has it.
+    Apply(Arc<Snapshot>, Sender<Result<()>>),
+    Report(Sender<Report>),
+    /// After a resize.
+    UseFlows(Table<FlowKey, Flow>),
+}
+
+/// From the race thread.
+pub enum Notice {
+    Verdicts(Box<Verdicts>),
+    WantsOffload(Connection),
+    Ended(Connection),
+    Info(String),
+    Warning(String),
+}
+
+pub struct Report {
+    pub verdicts: Verdicts,
+    pub links: [LinkFigures; MAX_LINKS],
+    pub resets_failed: u64,
+    pub notices_lost: u64,
+    /// The newest first.
+    pub races: Vec<Race>,
+}
+
+pub struct LinkFigures {
+    pub rtt: Option<Rtt>,
+    pub why_demoted: Option<String>,
+    /// Download, then upload.
+    pub bytes_per_second: [Option<f64>; 2],
+    pub probes_sent: u64,
+    pub resets_sent: u64,
+}

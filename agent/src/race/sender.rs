@@ -1,0 +1,73 @@
+//! Puts the race thread's packets on the links.
+
+use anyhow::{Context, Result};
+use synrace_common::{Family, Learned, MAX_LINKS, Probe, Site};
+use synrace_core::packets;
+use synrace_core::race::ResetQueue;
+use synrace_linux::packet_socket::{NextHop, PacketSocket};
+
+use crate::datapath::{Datapath, Program};
+
+/// Its programs use no flow table, so they outlast a resize.
+pub struct Sender {
+    socket: PacketSocket,
+    replay: Program,
+    send_to_wan: Program,
+    pub probes_sent: [u64; MAX_LINKS],
+}
+
+impl Sender {
+    pub fn open(datapath: &Datapath) -> Result<Self> {
+        Ok(Self {
+            socket: PacketSocket::open()
+                .context("cannot open a packet socket; enable CONFIG_PACKET in the kernel")?,
+            replay: datapath.callable("replay")?.try_clone()?,
+            send_to_wan: datapath.callable("send_to_wan")?.try_clone()?,
+            probes_sent: Default::default(),
+        })
+    }
+
+    /// The datapath judges it anew, and turns it away if another link has won meanwhile.
+    pub fn replay(&self, site: &Site, slot: usize, mut frame: Vec<u8>) -> Result<()> {
+        packets::finish_checksum(&mut frame);
+        (self.replay.inject(&frame, site.links[slot].port.ifindex))
+            .context("cannot deliver a held packet")
+    }
+
+    /// A probe that cannot leave is one more that goes unanswered.
+    pub fn probe(&mut self, site: &Site, probe: Probe) {
+        let link = &site.links[probe.slot];
+        let from = link.uplinks[Family::of(probe.target) as usize].address.ip();
+        let frame = packets::ping(&link.port, from, probe.target, probe.sequence);
+        if frame.is_some_and(|frame| self.send_to_wan.inject(&frame, link.port.ifindex).is_ok()) {
+            self.probes_sent[probe.slot] += 1;
+        }
+    }
+
+    /// Adds each link's count to `sent`.
+    pub fn resets(
+        &self,
+        site: &Site,
+        learned: &Learned,
+        queue: &mut ResetQueue,
+        sent: &mut [u64; MAX_LINKS],
+    ) {
+        queue.flush(|family, slot, packets| {
+            let (port, gateway) = (site.links[slot].port, learned.hops[family as usize][slot]);
+            if gateway.known == 0 && port.has_ethernet != 0 {
+                return 0;
+            }
+            let (ifindex, mac) = (port.ifindex, gateway.mac);
+            let count = self.socket.send_all(
+                &NextHop {
+                    ifindex,
+                    mac,
+                    family,
+                },
+                packets,
+            );
+            sent[slot] += count as u64;
+            count
+        });
+    }
+}

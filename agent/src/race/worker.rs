@@ -1,0 +1,266 @@
+//! The race thread's loop. `Races` and `Monitor` decide, and this does what they say.
+
+use std::io::{PipeReader, Read};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use aya::maps::{MapData, RingBuf};
+use nix::poll::{PollFd, PollFlags, ppoll};
+use synrace_common::{Event, Flow, FlowKey, Learned, Odds, PairKey, Site};
+use synrace_core::learning::{DOWN, UP};
+use synrace_core::monitor::Monitor;
+use synrace_core::race::Races;
+use synrace_core::snapshot::{Snapshot, Verdicts};
+use synrace_linux::clock::StampClock;
+
+use super::heartbeat::Heartbeat;
+use super::messages::{Command, LinkFigures, Notice, Report};
+use super::notices::Notices;
+use super::sender::Sender;
+use crate::datapath::Datapath;
+use crate::datapath::maps::{self, Cell, FLOWS_PIN, Table};
+
+/// About what the ring holds, so that a flood of events cannot starve the rest of the loop.
+const MAX_EVENTS_AT_ONCE: usize = 16_384;
+
+/// While events keep coming they are left to gather for this long, as waking up costs more than
+/// handling a race.
+const GATHERING: Duration = Duration::from_millis(2);
+/// With `adaptive` every handshake waits for the agent, so that takes this many events at once.
+const WORTH_GATHERING: usize = 8;
+
+pub struct Worker {
+    events: RingBuf<MapData>,
+    maps: Maps,
+    verdicts: Verdicts,
+    races: Races,
+    monitor: Monitor,
+    sender: Sender,
+    heartbeat: Heartbeat,
+    notices: Notices,
+}
+
+/// This thread alone writes `site` and `odds`. It only reads the other two.
+struct Maps {
+    site: Cell<Site>,
+    odds: Table<PairKey, Odds>,
+    learned: Cell<Learned>,
+    flows: Table<FlowKey, Flow>,
+}
+
+impl Worker {
+    pub fn new(datapath: &Datapath, pin_dir: &Path, notices: Notices) -> Result<Self> {
+        let maps = Maps {
+            site: Cell::open(pin_dir, "site")?,
+            odds: Table::open(pin_dir, "odds")?,
+            learned: Cell::open(pin_dir, "learned")?,
+            flows: Table::open(pin_dir, FLOWS_PIN)?,
+        };
+        Ok(Self {
+            events: maps::open(pin_dir, "events")?,
+            verdicts: Verdicts {
+                site: maps.site.get()?,
+                ..Verdicts::default()
+            },
+            races: Races::default(),
+            monitor: Monitor::new(Instant::now(), maps.learned.get()?),
+            sender: Sender::open(datapath)?,
+            heartbeat: Heartbeat::open(pin_dir)?,
+            maps,
+            notices,
+        })
+    }
+
+    /// Runs until the other end of `woken` is closed.
+    pub fn run(mut self, commands: &mpsc::Receiver<Command>, mut woken: PipeReader) {
+        let mut has_snapshot = false;
+        loop {
+            if !has_snapshot || self.turn_and_wait(&woken) {
+                let Ok(1) = woken.read(&mut [0]) else { break };
+                for command in commands.try_iter() {
+                    has_snapshot |= matches!(command, Command::Apply(..));
+                    self.on_command(command);
+                }
+            }
+        }
+        if has_snapshot {
+            self.hand_over();
+        }
+    }
+
+    /// Returns whether the control thread has something to say.
+    fn turn_and_wait(&mut self, woken: &PipeReader) -> bool {
+        let least = if self.verdicts.site.measuring == 0 {
+            1
+        } else {
+            WORTH_GATHERING
+        };
+        let is_busy = self.read_events() >= least;
+        self.do_what_is_due();
+        let now = Instant::now();
+        let deadlines = [
+            Some(self.monitor.due),
+            self.races.due(),
+            is_busy.then(|| now + GATHERING),
+        ];
+        let due = deadlines
+            .into_iter()
+            .flatten()
+            .fold(self.heartbeat.due, Instant::min);
+        let mut sources =
+            [woken.as_fd(), self.events.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let awaited = if is_busy {
+            &mut sources[..1]
+        } else {
+            &mut sources[..]
+        };
+        // A signal may cut it short, which only makes the next turn come early.
+        let _ = ppoll(awaited, Some((due - now).into()), None);
+        sources[0].any() == Some(true)
+    }
+
+    /// Returns how many there were.
+    fn read_events(&mut self) -> usize {
+        let (mut count, clock) = (0, StampClock::read());
+        while count < MAX_EVENTS_AT_ONCE
+            && let Some(record) = self.events.next()
+        {
+            count += 1;
+            match Event::parse(&record) {
+                Some((Event::WantsOffload(flow), _)) => {
+                    self.notices.push(Notice::WantsOffload(flow))
+                }
+                Some((Event::Ended(flow), _)) => self.notices.push(Notice::Ended(flow)),
+                Some((event, stamp)) => {
+                    let now = Instant::now();
+                    self.monitor
+                        .on_event(now, &event, &self.verdicts.snapshot.config);
+                    self.races
+                        .on_event(now, clock.time_of(stamp), &event, &self.verdicts);
+                }
+                None => {}
+            }
+            for (slot, frame) in self.races.replays.drain(..) {
+                self.notices
+                    .warn(self.sender.replay(&self.verdicts.site, slot, frame));
+            }
+        }
+        count
+    }
+
+    /// A step that fails is tried again later; stopping would help no one.
+    fn do_what_is_due(&mut self) {
+        let now = Instant::now();
+        self.races.advance(now, &self.verdicts, |key| {
+            (self.maps.flows.get(key)).map(|flow| [flow.client_ack, flow.server_ack])
+        });
+        let outcomes = [
+            self.heartbeat.beat_if_due(now),
+            self.send(),
+            self.watch_links(now),
+        ];
+        outcomes
+            .into_iter()
+            .for_each(|outcome| self.notices.warn(outcome));
+        self.notices.flush();
+    }
+
+    fn send(&mut self) -> Result<()> {
+        let (site, races) = (&self.verdicts.site, &mut self.races);
+        for (slot, frame) in races.replays.drain(..) {
+            self.notices.warn(self.sender.replay(site, slot, frame));
+        }
+        if !races.resets.is_empty() {
+            let learned = self.maps.learned.get()?;
+            (self.sender).resets(
+                site,
+                &learned,
+                &mut races.resets,
+                &mut self.heartbeat.resets_sent,
+            );
+        }
+        (races.learning.take_new_odds().into_iter())
+            .try_for_each(|(pair, odds)| self.maps.odds.insert(pair, odds))
+    }
+
+    fn watch_links(&mut self, now: Instant) -> Result<()> {
+        if now < self.monitor.due {
+            return Ok(());
+        }
+        let poll = self
+            .monitor
+            .poll(now, &self.maps.learned.get()?, &self.verdicts);
+        for probe in poll.probes {
+            self.sender.probe(&self.verdicts.site, probe);
+        }
+        for (slot, family) in poll.abandoned {
+            let name = self.verdicts.site.links[slot].port.name();
+            let text = format!("{name:?} {family}: still down, so its TCP flows are reset");
+            self.notices.push(Notice::Info(text));
+        }
+        self.publish(now, Arc::clone(&self.verdicts.snapshot))
+    }
+
+    /// Hands the datapath, and then the control thread, whatever has changed.
+    fn publish(&mut self, now: Instant, snapshot: Arc<Snapshot>) -> Result<()> {
+        let demoted = self.races.demoted(now, &snapshot.config);
+        let verdicts = self.monitor.judge(snapshot, demoted);
+        if verdicts != self.verdicts {
+            self.maps.site.set(verdicts.site)?;
+            self.notices.push(Notice::Verdicts(verdicts.clone().into()));
+            self.verdicts = verdicts;
+        }
+        Ok(())
+    }
+
+    /// The control thread is waiting for each reply, unless it has given up.
+    fn on_command(&mut self, command: Command) {
+        let now = Instant::now();
+        match command {
+            Command::Apply(snapshot, reply_to) => {
+                (self.verdicts.links_replaced_in(&snapshot).slots())
+                    .for_each(|slot| self.races.forget(slot));
+                self.monitor.configure(now, &self.verdicts, &snapshot);
+                let outcome = self.publish(now, snapshot);
+                self.notices.flush();
+                let _ = reply_to.send(outcome);
+            }
+            Command::Report(reply_to) => drop(reply_to.send(self.report(now))),
+            Command::UseFlows(flows) => self.maps.flows = flows,
+        }
+    }
+
+    fn report(&self, now: Instant) -> Report {
+        let learning = &self.races.learning;
+        Report {
+            verdicts: self.verdicts.clone(),
+            links: std::array::from_fn(|slot| LinkFigures {
+                rtt: self.races.rtts[slot],
+                why_demoted: learning
+                    .why_demoted(now, slot)
+                    .filter(|_| !self.verdicts.site.demoted.is_empty()),
+                bytes_per_second: [DOWN, UP]
+                    .map(|direction| learning.bytes_per_second(now, slot, direction)),
+                probes_sent: self.sender.probes_sent[slot],
+                resets_sent: self.heartbeat.resets_sent[slot],
+            }),
+            resets_failed: self.races.resets.failed,
+            notices_lost: self.notices.lost,
+            races: self.races.recent.newest_first().copied().collect(),
+        }
+    }
+
+    /// Leaves new losers to the datapath, and resets those that it has already reported.
+    fn hand_over(mut self) {
+        if self.heartbeat.stop().is_ok() {
+            while self.read_events() > 0 {}
+        }
+        self.races.finish(Instant::now(), &self.verdicts);
+        let outcome = self.send().and(self.heartbeat.stop());
+        self.notices.warn(outcome);
+        self.notices.flush();
+    }
+}

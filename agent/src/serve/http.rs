@@ -1,0 +1,69 @@
+//! `GET /metrics`.
+
+use std::net::SocketAddr;
+
+use anyhow::{Result, anyhow, bail};
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use prometheus::TEXT_FORMAT;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::calls::{Caller, serve_clients};
+use super::protocol::{Reply, Request};
+use crate::report::metrics;
+
+/// The least that hyper allows.
+const MAX_REQUEST_BYTES: usize = 8192;
+
+pub fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let listener = std::net::TcpListener::bind(address).map_err(|error| {
+        anyhow!(
+            "cannot serve metrics on {address} ({error}); choose another address with --metrics"
+        )
+    })?;
+    listener.set_nonblocking(true)?;
+    Ok(TcpListener::from_std(listener)?)
+}
+
+pub async fn serve(listener: TcpListener, agent: Caller) {
+    let answer = |(stream, _)| answer(stream, agent.clone());
+    serve_clients(|| listener.accept(), answer).await;
+}
+
+async fn answer(stream: TcpStream, agent: Caller) -> Result<()> {
+    let service = service_fn(|request| respond(request, agent.clone()));
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .max_buf_size(MAX_REQUEST_BYTES)
+        .serve_connection(TokioIo::new(stream), service);
+    Ok(connection.await?)
+}
+
+async fn respond(
+    request: hyper::Request<Incoming>,
+    agent: Caller,
+) -> Result<Response<Full<Bytes>>> {
+    let response = Response::builder();
+    if request.uri().path() != "/metrics" {
+        let hint = "Metrics are at /metrics.\n".into();
+        return Ok(response.status(StatusCode::NOT_FOUND).body(hint)?);
+    }
+    if ![Method::GET, Method::HEAD].contains(request.method()) {
+        let hint = "Use GET.\n".into();
+        return Ok(response.status(StatusCode::METHOD_NOT_ALLOWED).body(hint)?);
+    }
+    let text = match agent.ask(Request::Status).await? {
+        Reply::Status(status) => metrics::of_router(&status)?,
+        Reply::HubStatus(status) => metrics::of_hub(&status)?,
+        _ => bail!("the agent has no status"),
+    };
+    Ok(response
+        .header(CONTENT_TYPE, TEXT_FORMAT)
+        .body(text.into())?)
+}

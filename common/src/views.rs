@@ -1,0 +1,140 @@
+//! The generated structs' fields as the types that the rest of Rust uses.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use bytemuck::Zeroable;
+use synrace_net::{Family, Interface};
+
+use crate::generated::{
+    Address, ArrivalKey, Bond, Counters, Flow, FlowCounts, FlowKey, FlowState, MAX_LANS, Port,
+    Rule, Rulebook,
+};
+
+impl Address {
+    pub fn ip(self) -> IpAddr {
+        Ipv6Addr::from(self.octets).to_canonical()
+    }
+
+    pub fn family(self) -> Family {
+        Family::of(self.ip())
+    }
+}
+
+impl From<IpAddr> for Address {
+    fn from(address: IpAddr) -> Self {
+        let octets = match address {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+            IpAddr::V6(v6) => v6.octets(),
+        };
+        Self { octets }
+    }
+}
+
+impl FlowKey {
+    pub fn remote(&self) -> SocketAddr {
+        SocketAddr::new(self.remote_address.ip(), self.remote_port)
+    }
+
+    /// As an index into the datapath's arrays by family.
+    pub fn family(&self) -> usize {
+        self.remote_address.family() as usize
+    }
+}
+
+impl Flow {
+    /// It may take the fast path, which needs to know the way to its LAN.
+    pub fn is_offloaded(&self) -> bool {
+        self.offloaded != 0
+            && self.state == FlowState::ESTABLISHED
+            && usize::from(self.lan) < MAX_LANS
+    }
+
+    pub fn client(&self) -> SocketAddr {
+        SocketAddr::new(self.lan_address.ip(), self.lan_port)
+    }
+}
+
+impl FlowCounts {
+    pub fn live(&self) -> u64 {
+        self.created.saturating_sub(self.removed)
+    }
+}
+
+impl ArrivalKey {
+    pub fn new(protocol: u8, local: SocketAddr, remote: SocketAddr) -> Self {
+        Self {
+            local_address: local.ip().into(),
+            remote_address: remote.ip().into(),
+            local_port: local.port(),
+            remote_port: remote.port(),
+            protocol: protocol.into(),
+        }
+    }
+
+    pub fn protocol(&self) -> u8 {
+        self.protocol as u8
+    }
+
+    pub fn local(&self) -> SocketAddr {
+        SocketAddr::new(self.local_address.ip(), self.local_port)
+    }
+
+    pub fn remote(&self) -> SocketAddr {
+        SocketAddr::new(self.remote_address.ip(), self.remote_port)
+    }
+}
+
+impl Port {
+    /// A name without an interface keeps its slot, and matches no packet.
+    pub fn new(name: &str, interface: Option<&Interface>) -> Self {
+        let mut port = Self::default();
+        for (stored, byte) in port.name.iter_mut().zip(name.bytes()) {
+            *stored = bytemuck::cast(byte);
+        }
+        if let Some(interface) = interface {
+            port.ifindex = interface.index;
+            port.mtu = interface.mtu;
+            port.mac = interface.mac.unwrap_or_default();
+            port.has_ethernet = interface.mac.is_some().into();
+        }
+        port
+    }
+
+    pub fn name(&self) -> String {
+        let mut parts = bytemuck::bytes_of(&self.name).split(|byte| *byte == 0);
+        String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned()
+    }
+}
+
+impl Bond {
+    pub fn reaches(&self, family: Family) -> bool {
+        self.families >> family as u8 & 1 == 1
+    }
+}
+
+impl Rulebook {
+    /// Takes the first `MAX_RULES`.
+    pub fn new(fields: u32, rules: impl IntoIterator<Item = Rule>) -> Self {
+        let mut book = Self {
+            fields,
+            ..Self::zeroed()
+        };
+        (book.rules.iter_mut().zip(rules)).for_each(|(stored, rule)| *stored = rule);
+        book
+    }
+}
+
+impl Counters {
+    /// Adds up the CPUs' counters.
+    pub fn total(per_cpu: impl IntoIterator<Item = Self>) -> Self {
+        let mut total = Self::default();
+        for cpu in per_cpu {
+            let sums: &mut [u64] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut total));
+            let counts: &[u64] = bytemuck::cast_slice(std::slice::from_ref(&cpu));
+            for (sum, count) in sums.iter_mut().zip(counts) {
+                *sum = sum.wrapping_add(*count);
+            }
+        }
+        total
+    }
+}
