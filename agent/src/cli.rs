@@ -15,7 +15,7 @@ use crate::report::explanation::Question;
 use crate::report::text::printable;
 use crate::serve::client::{self, StatusOf};
 use crate::serve::protocol::Request;
-use crate::{check, control, hub, install, manuals, measure, preflight, report, top};
+use crate::{check, control, hub, install, log, manuals, measure, preflight, report, top};
 
 /// Sends each new connection over the Internet link that answers first
 #[derive(Parser)]
@@ -97,10 +97,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Cli { command, folders } = Cli::parse();
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .init();
+    log::init();
     match execute(command, &folders) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,

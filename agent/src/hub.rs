@@ -14,12 +14,11 @@ use tracing::{info, warn};
 
 use crate::config::hub::Options;
 use crate::folders::Folders;
-use crate::log::Faults;
-use crate::preflight;
 use crate::report::hub::{HubStatus, PeerStatus};
 use crate::report::text::printable;
 use crate::serve::protocol::{Reply, Request};
 use crate::serve::{self, Server};
+use crate::{log, preflight};
 
 /// How often to look at what the kernel does not announce, and to retry what failed.
 const INSPECTION: Duration = Duration::from_secs(1);
@@ -31,7 +30,6 @@ struct Hub {
     installation: Installation,
     /// What the latest look at the machine failed with.
     failure: Option<String>,
-    faults: Faults,
     other_firewalls: OtherFirewalls,
 }
 
@@ -58,7 +56,6 @@ pub fn run(options: &Options, folders: &Folders) -> Result<()> {
             config,
             installation,
             failure: None,
-            faults: Faults::default(),
             other_firewalls: OtherFirewalls::default(),
         };
         hub.serve(options, server, watch).await
@@ -139,7 +136,7 @@ impl Hub {
         let families = self.installation.families();
         let outcome = step(&mut self.installation, &self.config);
         self.failure = (outcome.as_ref().err()).map(|error| printable(&format!("{error:#}")));
-        self.faults.warn(outcome);
+        log::fault(outcome);
         self.other_firewalls.is_current &= families == self.installation.families();
     }
 

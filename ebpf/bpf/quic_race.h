@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
 /*
  * A QUIC flow's Initials go out on every link until the server is heard on one, which keeps the flow.
- * The server cannot be told to forget the other copies; docs/udp-races.md says what it makes of them.
+ * The server cannot be told to forget the other copies; docs/how-it-works.md says what it makes of them.
  */
 #pragma once
 

@@ -3,8 +3,9 @@
 use synrace_common::{Family, LinkSet, MAX_LINKS, Pattern};
 use synrace_net::Network;
 
-use crate::config::{Config, Fallback, Protocol, Rule, Via};
+use crate::config::{Fallback, Protocol, Rule, Via};
 use crate::links::Link;
+use crate::snapshot::Snapshot;
 
 fn pattern(rule: &Rule, network: &Network) -> Pattern {
     // No packet comes in on interface 0, so the rule waits for its interface to appear.
@@ -22,7 +23,8 @@ fn pattern(rule: &Rule, network: &Network) -> Pattern {
 }
 
 /// A `bypass` rule keeps its place, so that the numbers are the file's. Its traffic never asks.
-fn action(rule: &Rule, config: &Config, links: &[Link]) -> synrace_common::Rule {
+fn action(rule: &Rule, snapshot: &Snapshot) -> synrace_common::Rule {
+    let (config, links) = (&snapshot.config, &snapshot.links);
     let place = |link: &&Link| rule.links().iter().position(|name| *name == link.name);
     let mut ranked: Vec<_> = links.iter().collect();
     ranked.sort_by_key(|link| place(link).unwrap_or(usize::MAX));
@@ -32,6 +34,10 @@ fn action(rule: &Rule, config: &Config, links: &[Link]) -> synrace_common::Rule 
     synrace_common::Rule {
         links: match rule.via {
             Via::Links(_) => named.map(|link| link.slot).collect(),
+            // The datapath consults the bond only once that has a device.
+            Via::Bond if rule.fallback == Fallback::Drop && snapshot.site.bond.devices[0] == 0 => {
+                LinkSet::NONE
+            }
             Via::AnyLink | Via::Bond | Via::Bypass => LinkSet::ALL,
         },
         falls_back: (rule.fallback == Fallback::Any).into(),
@@ -46,11 +52,10 @@ fn action(rule: &Rule, config: &Config, links: &[Link]) -> synrace_common::Rule 
 
 /// The last of them matches everything, and holds the defaults.
 pub fn for_datapath(
-    config: &Config,
-    links: &[Link],
+    snapshot: &Snapshot,
     network: &Network,
 ) -> Vec<(Pattern, synrace_common::Rule)> {
-    (config.rule.iter().chain([&Rule::default()]))
-        .map(|rule| (pattern(rule, network), action(rule, config, links)))
+    (snapshot.config.rule.iter().chain([&Rule::default()]))
+        .map(|rule| (pattern(rule, network), action(rule, snapshot)))
         .collect()
 }

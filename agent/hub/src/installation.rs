@@ -94,7 +94,7 @@ impl Installation {
     fn start_bond(&mut self, config: &Config) -> Result<()> {
         // The old one must give up its port first.
         if self.bond.take().is_some() {
-            info!("starting the bond again, as it has lost its device");
+            info!(target: "repair", "starting the bond again, as it has lost its device");
         }
         let device = device::open().map_err(|error| {
             anyhow!(

@@ -39,7 +39,7 @@ fn cannot_set(name: &str) -> String {
 pub fn change(record: &Path, name: &str, value: u64, why: &str) -> Result<()> {
     remember(record, name)?;
     fs::write(path(name), value.to_string()).with_context(|| cannot_set(name))?;
-    info!("set {name:?} to {value}, {why}; `synrace down` restores it");
+    info!(target: "repair", "set {name:?} to {value}, {why}; `synrace down` restores it");
     Ok(())
 }
 

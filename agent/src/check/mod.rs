@@ -90,10 +90,10 @@ fn log_warnings(Snapshot { config, links, .. }: &Snapshot) {
     });
     findings.retain(|finding| finding.severity <= Severity::Warning);
     for finding in findings.iter().take(MAX_LOGGED) {
-        warn!("{}", finding.on_one_line());
+        warn!(target: "reload", "{}", finding.on_one_line());
     }
     if findings.len() > MAX_LOGGED {
-        warn!("the firewall has more such rules; `synrace check` lists them all");
+        warn!(target: "reload", "the firewall has more such rules; `synrace check` lists them all");
     }
 }
 

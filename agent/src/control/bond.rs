@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use synrace_bond::{BondReport, Class, Reachability, Router, RouterSettings};
+use synrace_bond::{BondReport, Class, Families, Reachability, Router, RouterSettings};
 use synrace_common::{BOND_CLASSES, Family, Site};
 use synrace_core::config::{Priority, Rule};
 use synrace_core::expiry::is_live_in_bond;
@@ -26,6 +26,7 @@ use crate::bond_links::links_for_bond;
 use crate::config;
 use crate::datapath::maps::Maps;
 use crate::install::bond_devices;
+use crate::race::{Command, Commands};
 use crate::report::bond::stopped;
 
 /// Opening and closing a device is a change of the network, so a bond that fails at once would
@@ -81,8 +82,8 @@ impl Plan {
     }
 }
 
-#[derive(Default)]
 pub struct Bond {
+    race: Commands,
     plan: Option<Plan>,
     router: Option<Router>,
     tried_at: Option<Instant>,
@@ -93,6 +94,17 @@ pub struct Bond {
 }
 
 impl Bond {
+    pub fn new(plan: Option<Plan>, race: Commands) -> Self {
+        Self {
+            race,
+            plan,
+            router: None,
+            tried_at: None,
+            has_left_flows: false,
+            changed: Arc::default(),
+        }
+    }
+
     /// It takes effect with the next `ensure`.
     pub fn follow(&mut self, plan: Option<Plan>) {
         if plan != self.plan {
@@ -127,7 +139,7 @@ impl Bond {
         if self.tried_at.is_some_and(|at| at.elapsed() < LEAST_RUN) {
             bail!("the bond is not running, and will be started again");
         }
-        self.tried_at = Some(Instant::now());
+        let is_retry = self.tried_at.replace(Instant::now()).is_some();
         let open = |(number, class): (&usize, &Class)| Ok((*class, bond_devices::open(*number)?));
         let opened = plan.classes.iter().map(open).collect::<Result<_>>()?;
         let network = network::read(netlink)?;
@@ -137,12 +149,24 @@ impl Bond {
             .context("a device of the bond is gone")?;
         let classes: Vec<_> = plan.classes.keys().copied().collect();
         bond_devices::keep_only(netlink, &network, &classes)?;
-        let (changed, orphans) = (Arc::clone(&self.changed), connections(maps, site)?);
-        let router = Router::start(plan.settings.clone(), opened, orphans, move || {
-            changed.notify_one()
-        });
+        let (race, changed) = (self.race.clone(), Arc::clone(&self.changed));
+        let on_change = move |families| {
+            // This fails only while the agent is stopping.
+            let _ = race.send(Command::BondReaches(family_bits(families)));
+            changed.notify_one();
+        };
+        let router = Router::start(
+            plan.settings.clone(),
+            opened,
+            connections(maps, site)?,
+            on_change,
+        );
         self.router = Some(router.context("cannot start the bond")?);
-        info!("bonding as {}", plan.settings.key.public());
+        let key = plan.settings.key.public();
+        match is_retry {
+            true => info!(target: "repair", "bonding as {key}"),
+            false => info!("bonding as {key}"),
+        }
         Ok(())
     }
 
@@ -179,8 +203,7 @@ impl Bond {
             (self.router.as_ref()).map_or_else(Reachability::default, Router::reachability);
         let configured = self.plan.iter().flat_map(|plan| plan.hub_addresses.clone());
         site.bond.hub_addresses = hub_addresses(configured.chain(reached.hub_addresses));
-        site.bond.families = u8::from(reached.families.ipv4) << Family::V4 as u8
-            | u8::from(reached.families.ipv6) << Family::V6 as u8;
+        site.bond.families = family_bits(reached.families);
     }
 
     pub fn report(&self) -> Option<BondReport> {
@@ -201,6 +224,10 @@ impl Bond {
             .filter(is_possible)
             .collect()
     }
+}
+
+fn family_bits(families: Families) -> u8 {
+    u8::from(families.ipv4) << Family::V4 as u8 | u8::from(families.ipv6) << Family::V6 as u8
 }
 
 /// The client and the server of each TCP connection in the bond.

@@ -6,9 +6,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use synrace_common::{
-    ArrivalKey, Connection, ConnectionId, FlowKey, FlowState, FlowUpdate, UpdateKind,
-};
+use synrace_common::{ArrivalKey, Connection, FlowKey, FlowState, FlowUpdate, UpdateKind};
 use synrace_linux::conntrack::Conntrack;
 use synrace_net::TCP;
 
@@ -25,37 +23,41 @@ const MAX_ENDED: usize = 16_384;
 
 pub struct ConntrackEntries {
     conntrack: Conntrack,
+    /// Flows that may take the fast path, once the datapath is told.
+    offloads: Vec<FlowUpdate>,
     /// When to delete each, with its key and its client.
     ended: VecDeque<(Instant, FlowKey, SocketAddr)>,
 }
 
 impl ConntrackEntries {
     pub fn open() -> Result<Self> {
-        let (conntrack, ended) = (Conntrack::open()?, VecDeque::new());
-        Ok(Self { conntrack, ended })
+        Ok(Self {
+            conntrack: Conntrack::open()?,
+            offloads: Vec::new(),
+            ended: VecDeque::new(),
+        })
     }
 
-    /// Lets the flow take the fast path. The few packets that conntrack still sees would be out of its
-    /// window, so it must stop checking that first.
-    pub fn offload(&mut self, flow: &Connection, datapath: &Datapath) -> Result<()> {
-        let ConnectionId {
-            key,
-            client_isn: expected,
-        } = flow.id;
+    /// The few packets that conntrack sees of an offloaded flow would be out of its window.
+    pub fn prepare_offload(&mut self, flow: &Connection) -> Result<()> {
+        let (key, kind, expected) = (flow.id.key, UpdateKind::OFFLOAD, flow.id.client_isn);
         match self
             .conntrack
             .stop_checking_window(flow.client(), key.remote())
         {
-            Ok(()) => datapath.callable("update_flows")?.update(&[FlowUpdate {
-                key,
-                kind: UpdateKind::OFFLOAD,
-                expected,
-            }]),
             // It has ended, or is tracked where we cannot find it, such as in a zone.
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            Err(error) => Err(error).context(
-                "TCP flows cannot take the fast path; load the module nf_conntrack_netlink",
-            ),
+            outcome => outcome
+                .map(|()| {
+                    self.offloads.push(FlowUpdate {
+                        key,
+                        kind,
+                        expected,
+                    })
+                })
+                .context(
+                    "TCP flows cannot take the fast path; load the module nf_conntrack_netlink",
+                ),
         }
     }
 
@@ -67,7 +69,9 @@ impl ConntrackEntries {
         self.ended.front().map(|(due, ..)| *due + BATCHING)
     }
 
-    pub fn delete_due(&mut self, now: Instant, maps: &Maps) -> Result<()> {
+    pub fn do_what_is_due(&mut self, now: Instant, datapath: &Datapath) -> Result<()> {
+        let offloads = std::mem::take(&mut self.offloads);
+        datapath.callable("update_flows")?.update(&offloads)?;
         let mut outcome = Ok(());
         loop {
             let is_overfull = self.ended.len() > MAX_ENDED;
@@ -77,7 +81,7 @@ impl ConntrackEntries {
             else {
                 return outcome.context("cannot delete a conntrack entry");
             };
-            if !is_in_use_again(maps, key, client) {
+            if !is_in_use_again(&datapath.maps, key, client) {
                 outcome = outcome.and(self.conntrack.delete(TCP, client, key.remote()));
             }
         }

@@ -24,16 +24,18 @@ use tracing::{info, warn};
 
 use crate::config::Options;
 use crate::folders::Folders;
-use crate::log::Faults;
 use crate::race::Notice;
 use crate::serve::protocol::{Reply, Request};
 use crate::serve::{self, Call, Server};
-use crate::{check, preflight};
+use crate::{check, log, preflight};
 use conntrack::ConntrackEntries;
 use link_changes::LinkChanges;
 use router::{Inspected, Router, Settings};
 use schedule::Schedule;
 use sweep::Sweep;
+
+/// So that a busy router, which never stops sending them, still answers requests.
+const MAX_NOTICES_AT_ONCE: usize = 1024;
 
 struct Control<'a> {
     options: &'a Options,
@@ -47,7 +49,6 @@ struct Control<'a> {
     sweep: Sweep,
     conntrack: ConntrackEntries,
     link_changes: LinkChanges,
-    faults: Faults,
 }
 
 pub fn run(options: &Options, folders: &Folders) -> Result<()> {
@@ -79,13 +80,16 @@ impl<'a> Control<'a> {
             server,
             watch,
             notices,
-            verdicts: Verdicts::default(),
+            // Until the first verdicts, the sweep needs the timeouts and epochs of what is adopted.
+            verdicts: Verdicts {
+                site: adopted.unwrap_or_default(),
+                ..Verdicts::default()
+            },
             router,
             schedule: Schedule::starting(now),
             sweep: Sweep::new(now),
             conntrack,
             link_changes: LinkChanges::start(),
-            faults: Faults::default(),
         };
         control.take_notices();
         check::warn_about_firewall(control.router.snapshot().clone());
@@ -104,6 +108,8 @@ impl<'a> Control<'a> {
     async fn serve(&mut self) -> Result<()> {
         loop {
             let due = self.do_what_is_due();
+            // While notices keep coming, nothing else would let the sockets and signals be heard.
+            tokio::task::yield_now().await;
             tokio::select! {
                 () = tokio::time::sleep_until(due.into()) => {}
                 notice = self.notices.recv() => self.on_notice(notice.context("the race thread has failed")?),
@@ -127,13 +133,12 @@ impl<'a> Control<'a> {
         self.take_notices();
         let (now, datapath) = (Instant::now(), &self.router.datapath);
         if now >= self.sweep.due {
-            (self.faults).warn(
+            log::fault(
                 self.sweep
                     .step(now, datapath, &self.verdicts, &mut self.conntrack),
             );
         }
-        self.faults
-            .warn(self.conntrack.delete_due(now, &datapath.maps));
+        log::fault(self.conntrack.do_what_is_due(now, datapath));
         if now >= self.router.usage.due && self.router.count_bytes() {
             self.schedule.note_change();
         }
@@ -145,7 +150,7 @@ impl<'a> Control<'a> {
             let outcome = self.keep_up();
             self.schedule
                 .note_look(now, Instant::now(), outcome.is_ok());
-            self.faults.warn(outcome);
+            log::fault(outcome);
         }
         let deadlines = [self.sweep.due, self.router.usage.due].into_iter();
         deadlines
@@ -164,8 +169,7 @@ impl<'a> Control<'a> {
     }
 
     fn take_notices(&mut self) {
-        // Only those that are there now, as a busy router never stops sending them.
-        for _ in 0..self.notices.len() {
+        for _ in 0..self.notices.len().min(MAX_NOTICES_AT_ONCE) {
             if let Ok(notice) = self.notices.try_recv() {
                 self.on_notice(notice);
             }
@@ -181,23 +185,20 @@ impl<'a> Control<'a> {
                 self.link_changes.tell(&verdicts);
                 self.verdicts = *verdicts;
             }
-            Notice::WantsOffload(flow) => {
-                self.faults
-                    .warn(self.conntrack.offload(&flow, &self.router.datapath));
-            }
+            Notice::WantsOffload(flow) => log::fault(self.conntrack.prepare_offload(&flow)),
             Notice::Ended(flow) => {
                 self.conntrack
                     .note_end(Instant::now(), flow.id.key, flow.client())
             }
             Notice::Info(text) => info!("{text}"),
-            Notice::Warning(text) => warn!("{text}"),
+            Notice::Fault(error) => log::fault(Err(error)),
         }
     }
 
     fn follow_bond(&mut self) {
         // A family that no link has is routed only while the bond reaches it.
         self.schedule.note_change();
-        self.faults.warn(self.router.publish());
+        log::fault(self.router.publish());
     }
 
     fn answer(&mut self, call: Call) {
@@ -235,7 +236,7 @@ impl<'a> Control<'a> {
             // One more look tries again whatever has failed.
             self.schedule.note_change();
             self.router.reload(settings)?;
-            self.faults.warn(self.router.reconcile());
+            log::fault(self.router.reconcile());
             check::warn_about_firewall(self.router.snapshot().clone());
             Ok(())
         })

@@ -12,7 +12,7 @@ use synrace_core::snapshot::Snapshot;
 use synrace_core::{lease, routes, rules, site};
 use synrace_linux::conntrack::Conntrack;
 use synrace_linux::netlink::Netlink;
-use synrace_linux::nftables::Table;
+use synrace_linux::nftables::{Repair, Table};
 use synrace_linux::{clock, network};
 use synrace_net::Network;
 use tokio::sync::mpsc::Receiver;
@@ -26,7 +26,7 @@ use crate::datapath::{Datapath, maps};
 use crate::folders::Folders;
 use crate::install::ip_rules::Exceptions;
 use crate::install::{self, nat_table, routing, sysctls};
-use crate::log::Faults;
+use crate::log;
 use crate::race::{Notice, RaceThread};
 
 /// How often each gateway's MAC is checked against the kernel's neighbour table.
@@ -105,10 +105,10 @@ impl Router {
         let datapath = Datapath::load(&folders.pin_dir, max_flows)?;
         let (race, notices) = RaceThread::spawn(&datapath, &folders.pin_dir)?;
         let mut router = Self {
+            bond: Bond::new(bond, race.commands.clone()),
             race,
             datapath,
             attachments: Attachments::new(folders),
-            bond: Bond::default(),
             usage: Usage::start(folders)?,
             nat_table: Table::named(nat_table::NAME),
             firewall_changed: None,
@@ -125,8 +125,7 @@ impl Router {
             }),
             rules: Vec::new(),
         };
-        router.bond.follow(bond);
-        let (site, mut faults) = (&mut router.next.site, Faults::default());
+        let site = &mut router.next.site;
         // An agent that was killed while resizing has left the table frozen.
         site.frozen = 0;
         if site.cache_slots == 0 {
@@ -136,11 +135,11 @@ impl Router {
             // A first start that fails is undone, so it may insist on everything.
             router.reconcile()?;
         } else {
-            // One interface that fails must not keep the rest from working. It is tried again at once.
-            let _ = router.reconcile();
+            // One interface that fails must not keep the rest from working.
+            log::fault(router.reconcile());
         }
         // The adopted table is still good to use, if it cannot be resized.
-        faults.warn(router.resize_flow_table(max_flows));
+        log::fault(router.resize_flow_table(max_flows));
         Ok((router, notices))
     }
 
@@ -186,13 +185,19 @@ impl Router {
         self.publish()?;
         // Any earlier, and a leaving link's own packets would be translated for another link.
         self.datapath.maps.keep_only_owners(&owners)?;
+        let repair = self
+            .nat_table
+            .ensure(nat_table::chains(self.bond.is_planned()))
+            .context(
+                "cannot add the nftables table `inet synrace`; the kernel needs nf_tables with NAT",
+            );
         let outcomes = [
             rules,
             self.bond
                 .remove_unless_planned(&mut self.netlink, &network, &mut self.datapath.maps),
             self.ensure_sysctls(),
-            self.ensure_nat_table(),
             self.ensure_routing(&network),
+            repair.and_then(|repair| self.take_over_datagram_flows(&repair)),
             self.attachments.detach_the_rest(),
             bond,
             attached,
@@ -250,7 +255,7 @@ impl Router {
 
     /// They go into the rulebook that is not in force, and take effect all at once when published.
     fn write_rules(&mut self, network: &Network) -> Result<()> {
-        let rules = rules::for_datapath(&self.next.config, &self.next.links, network);
+        let rules = rules::for_datapath(&self.next, network);
         if self.rules != rules {
             let book = u8::from(self.published.site.rulebook == 0);
             (self.datapath.maps.set_rules(book, &rules)).context("cannot store the rules")?;
@@ -259,27 +264,16 @@ impl Router {
         Ok(())
     }
 
-    fn ensure_nat_table(&mut self) -> Result<()> {
-        let repair = (self
-            .nat_table
-            .ensure(nat_table::chains(self.bond.is_planned())))
-        .context(
-            "cannot add the nftables table `inet synrace`; the kernel needs nf_tables with NAT",
-        )?;
+    /// A call that began without our chain or our routes is masqueraded, and so tied to one link for as
+    /// long as its keepalives last. Once conntrack forgets it, its next packet is ours.
+    fn take_over_datagram_flows(&self, repair: &Repair) -> Result<()> {
         if !repair.chains.contains(&nat_table::NAT_CHAIN) {
             return Ok(());
         }
-        // A call that began without our chain is masqueraded, and so tied to one link for as long as
-        // its keepalives last. Once conntrack forgets it, its next packet is ours.
-        let addresses: Vec<_> = self
-            .next
-            .links
-            .iter()
-            .flat_map(|link| link.addresses.clone())
-            .collect();
-        (Conntrack::open()
-            .and_then(|mut conntrack| conntrack.delete_datagram_flows_translated_to(&addresses)))
-        .context("cannot ask conntrack; load the module nf_conntrack_netlink")
+        let links = self.next.links.iter();
+        let addresses: Vec<_> = links.flat_map(|link| link.addresses.clone()).collect();
+        (Conntrack::open()?.delete_datagram_flows_translated_to(&addresses))
+            .context("cannot ask conntrack; load the module nf_conntrack_netlink")
     }
 
     fn ensure_sysctls(&self) -> Result<()> {
@@ -326,8 +320,8 @@ impl Router {
         let (successor, count) = self.datapath.successor(capacity)?;
         let old = mem::replace(&mut self.datapath, successor);
         self.attachments = Attachments::new(&self.folders);
-        // This swaps the programs. What fails is tried again, and logged, right after the resize.
-        let _ = self.reconcile();
+        // This swaps the programs. What fails is tried again after the resize.
+        log::fault(self.reconcile());
         self.datapath.take_over_pin()?;
         self.race.reopen_flows(&self.folders.pin_dir)?;
         // What ended in the old table after it was copied has been counted as gone.

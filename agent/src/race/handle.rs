@@ -19,29 +19,35 @@ const GONE: &str = "the race thread has stopped";
 
 /// Dropping it stops the thread, and waits for that.
 pub struct RaceThread {
-    commands: mpsc::Sender<Command>,
-    /// A byte wakes the thread for a command, and the end of the pipe stops it.
-    wake: Option<PipeWriter>,
+    pub commands: Commands,
     thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Clone)]
+pub struct Commands {
+    queue: mpsc::Sender<Command>,
+    /// The thread sleeps in `poll`, so a byte in this pipe wakes it.
+    wake: Arc<PipeWriter>,
+}
+
+impl Commands {
+    pub fn send(&self, command: Command) -> Result<()> {
+        self.queue.send(command).ok().context(GONE)?;
+        (&*self.wake).write_all(&[0]).context(GONE)
+    }
 }
 
 impl RaceThread {
     /// It does nothing until it has a snapshot.
     pub fn spawn(datapath: &Datapath, pin_dir: &Path) -> Result<(Self, Receiver<Notice>)> {
-        let ((commands, inbox), (woken, wake)) = (mpsc::channel(), io::pipe()?);
+        let ((queue, inbox), (woken, wake)) = (mpsc::channel(), io::pipe()?);
         let (notices, receiver) = Notices::channel();
         let worker = Worker::new(datapath, pin_dir, notices)?;
         let thread = thread::Builder::new().name("race".into());
         let thread = Some(thread.spawn(move || worker.run(&inbox, woken))?);
-        let wake = Some(wake);
-        Ok((
-            Self {
-                commands,
-                wake,
-                thread,
-            },
-            receiver,
-        ))
+        let wake = Arc::new(wake);
+        let commands = Commands { queue, wake };
+        Ok((Self { commands, thread }, receiver))
     }
 
     pub fn apply(&self, snapshot: Arc<Snapshot>) -> Result<()> {
@@ -53,27 +59,19 @@ impl RaceThread {
     }
 
     pub fn reopen_flows(&self, pin_dir: &Path) -> Result<()> {
-        self.send(Command::UseFlows(Table::open(pin_dir, FLOWS_PIN)?))
+        let flows = Table::open(pin_dir, FLOWS_PIN)?;
+        self.commands.send(Command::UseFlows(flows))
     }
 
     fn ask<T>(&self, command: impl FnOnce(mpsc::Sender<T>) -> Command) -> Result<T> {
         let (reply_to, reply) = mpsc::channel();
-        self.send(command(reply_to))?;
+        self.commands.send(command(reply_to))?;
         reply.recv().context(GONE)
     }
 
-    fn send(&self, command: Command) -> Result<()> {
-        self.commands.send(command).ok().context(GONE)?;
-        self.wake
-            .as_ref()
-            .context(GONE)?
-            .write_all(&[0])
-            .context(GONE)
-    }
-
     pub fn stop(&mut self) {
-        self.wake = None;
-        // A panic has been reported already.
+        // If it is gone already, its panic has been reported.
+        let _ = self.commands.send(Command::Stop);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -11,13 +11,16 @@ use synrace_core::snapshot::{Snapshot, Verdicts};
 
 use crate::datapath::maps::Table;
 
-/// To the race thread.
+/// To the race thread, from the control thread unless stated.
 pub enum Command {
     /// The reply comes once the datapath has it.
     Apply(Arc<Snapshot>, Sender<Result<()>>),
     Report(Sender<Report>),
+    /// From the bond's thread, so that the hub's loss need not wait for the control thread.
+    BondReaches(u8),
     /// After a resize.
     UseFlows(Table<FlowKey, Flow>),
+    Stop,
 }
 
 /// From the race thread.
@@ -26,7 +29,7 @@ pub enum Notice {
     WantsOffload(Connection),
     Ended(Connection),
     Info(String),
-    Warning(String),
+    Fault(anyhow::Error),
 }
 
 pub struct Report {

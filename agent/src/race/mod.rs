@@ -11,5 +11,5 @@ mod notices;
 mod sender;
 mod worker;
 
-pub use handle::RaceThread;
-pub use messages::{Notice, Report};
+pub use handle::{Commands, RaceThread};
+pub use messages::{Command, Notice, Report};

@@ -1,11 +1,13 @@
 //! Sends to the control thread without ever waiting for it.
 
+use std::time::Instant;
+
 use anyhow::Result;
+use synrace_core::log_limit::LogLimit;
 use synrace_core::snapshot::Verdicts;
 use tokio::sync::mpsc;
 
 use super::messages::Notice;
-use crate::log::Faults;
 
 /// About what the ring buffer holds.
 const CAPACITY: usize = 16_384;
@@ -16,7 +18,8 @@ pub struct Notices {
     pending: Vec<Notice>,
     /// The latest verdicts, until there is room for them. Unlike other notices, they are never lost.
     verdicts: Option<Box<Verdicts>>,
-    faults: Faults,
+    /// The log has a limit too, but by then a lasting fault would have filled the queue.
+    faults: LogLimit,
     pub lost: u64,
 }
 
@@ -27,7 +30,7 @@ impl Notices {
             queue,
             pending: Vec::new(),
             verdicts: None,
-            faults: Faults::default(),
+            faults: LogLimit::default(),
             lost: 0,
         };
         (notices, receiver)
@@ -41,8 +44,9 @@ impl Notices {
     }
 
     pub fn warn(&mut self, outcome: Result<()>) {
+        let is_news = |error: &_| self.faults.admits(Instant::now(), &format!("{error:#}"));
         self.pending
-            .extend(self.faults.admit(outcome).map(Notice::Warning));
+            .extend(outcome.err().filter(is_news).map(Notice::Fault));
     }
 
     pub fn flush(&mut self) {

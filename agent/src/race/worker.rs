@@ -36,6 +36,8 @@ pub struct Worker {
     events: RingBuf<MapData>,
     maps: Maps,
     verdicts: Verdicts,
+    /// As in `Site::bond`.
+    bond_families: u8,
     races: Races,
     monitor: Monitor,
     sender: Sender,
@@ -65,6 +67,7 @@ impl Worker {
                 site: maps.site.get()?,
                 ..Verdicts::default()
             },
+            bond_families: 0,
             races: Races::default(),
             monitor: Monitor::new(Instant::now(), maps.learned.get()?),
             sender: Sender::open(datapath)?,
@@ -74,24 +77,35 @@ impl Worker {
         })
     }
 
-    /// Runs until the other end of `woken` is closed.
     pub fn run(mut self, commands: &mpsc::Receiver<Command>, mut woken: PipeReader) {
         let mut has_snapshot = false;
         loop {
-            if !has_snapshot || self.turn_and_wait(&woken) {
-                let Ok(1) = woken.read(&mut [0]) else { break };
-                for command in commands.try_iter() {
-                    has_snapshot |= matches!(command, Command::Apply(..));
-                    self.on_command(command);
-                }
+            if has_snapshot && !self.turn_and_wait(&woken) {
+                continue;
             }
-        }
-        if has_snapshot {
-            self.hand_over();
+            let command = woken
+                .read_exact(&mut [0])
+                .ok()
+                .and_then(|()| commands.try_recv().ok());
+            let now = Instant::now();
+            // A reply fails only if the control thread has given up.
+            match command.unwrap_or(Command::Stop) {
+                Command::Apply(snapshot, reply_to) => {
+                    has_snapshot = true;
+                    let _ = reply_to.send(self.apply(now, snapshot));
+                }
+                Command::Report(reply_to) => drop(reply_to.send(self.report(now))),
+                Command::BondReaches(families) => {
+                    (self.bond_families, self.monitor.due) = (families, now)
+                }
+                Command::UseFlows(flows) => self.maps.flows = flows,
+                Command::Stop if has_snapshot => return self.hand_over(),
+                Command::Stop => return,
+            }
         }
     }
 
-    /// Returns whether the control thread has something to say.
+    /// Returns whether a command has come.
     fn turn_and_wait(&mut self, woken: &PipeReader) -> bool {
         let least = if self.verdicts.site.measuring == 0 {
             1
@@ -190,9 +204,10 @@ impl Worker {
         if now < self.monitor.due {
             return Ok(());
         }
-        let poll = self
-            .monitor
-            .poll(now, &self.maps.learned.get()?, &self.verdicts);
+        // In case the map cannot be read.
+        self.monitor.due = self.heartbeat.due;
+        let learned = self.maps.learned.get()?;
+        let poll = self.monitor.poll(now, &learned, &self.verdicts);
         for probe in poll.probes {
             self.sender.probe(&self.verdicts.site, probe);
         }
@@ -207,7 +222,9 @@ impl Worker {
     /// Hands the datapath, and then the control thread, whatever has changed.
     fn publish(&mut self, now: Instant, snapshot: Arc<Snapshot>) -> Result<()> {
         let demoted = self.races.demoted(now, &snapshot.config);
-        let verdicts = self.monitor.judge(snapshot, demoted);
+        let mut verdicts = self.monitor.judge(snapshot, demoted);
+        // A family is gained only once the control thread has routed it, but is lost at once.
+        verdicts.site.bond.families &= self.bond_families;
         if verdicts != self.verdicts {
             self.maps.site.set(verdicts.site)?;
             self.notices.push(Notice::Verdicts(verdicts.clone().into()));
@@ -216,21 +233,12 @@ impl Worker {
         Ok(())
     }
 
-    /// The control thread is waiting for each reply, unless it has given up.
-    fn on_command(&mut self, command: Command) {
-        let now = Instant::now();
-        match command {
-            Command::Apply(snapshot, reply_to) => {
-                (self.verdicts.links_replaced_in(&snapshot).slots())
-                    .for_each(|slot| self.races.forget(slot));
-                self.monitor.configure(now, &self.verdicts, &snapshot);
-                let outcome = self.publish(now, snapshot);
-                self.notices.flush();
-                let _ = reply_to.send(outcome);
-            }
-            Command::Report(reply_to) => drop(reply_to.send(self.report(now))),
-            Command::UseFlows(flows) => self.maps.flows = flows,
+    fn apply(&mut self, now: Instant, snapshot: Arc<Snapshot>) -> Result<()> {
+        for slot in self.verdicts.links_replaced_in(&snapshot).slots() {
+            self.races.forget(slot);
         }
+        self.monitor.configure(now, &self.verdicts, &snapshot);
+        self.publish(now, snapshot).map(|()| self.notices.flush())
     }
 
     fn report(&self, now: Instant) -> Report {

@@ -94,6 +94,6 @@ impl Server {
         });
         (outcome.context("the running configuration stays"))
             .inspect(|_| info!("reloaded the configuration"))
-            .inspect_err(|error| warn!("{}", printable(&format!("{error:#}"))))
+            .inspect_err(|error| warn!(target: "reload", "{}", printable(&format!("{error:#}"))))
     }
 }

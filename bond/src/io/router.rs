@@ -52,7 +52,7 @@ impl Router {
         settings: RouterSettings,
         mut devices: Vec<(Class, Device)>,
         orphans: Vec<(SocketAddr, SocketAddr)>,
-        on_change: impl Fn() + Send + 'static,
+        on_change: impl Fn(Families) + Send + 'static,
     ) -> io::Result<Self> {
         devices.sort_by_key(|(class, _)| class.index());
         if !(1..=Class::ALL.len()).contains(&devices.len()) {
@@ -61,8 +61,10 @@ impl Router {
         let reach = Arc::new(Mutex::new(Reachability::default()));
         let (shared, hub_key) = (reach.clone(), settings.hub_key);
         let announce = move |new| {
-            *shared.lock().unwrap_or_else(PoisonError::into_inner) = new;
-            on_change();
+            // Under the lock, so that whoever reads the news knows that `on_change` has had it.
+            let mut reach = shared.lock().unwrap_or_else(PoisonError::into_inner);
+            *reach = new;
+            on_change(reach.families);
         };
         let worker = Worker::start(move |registry, mailbox| {
             let (now, mut udp) = (Instant::now(), Udp::new(registry)?);

@@ -20,6 +20,7 @@ mod head_starts;
 mod health;
 mod keepalived;
 mod lab;
+mod lasting_faults;
 mod learning;
 mod link_changes;
 mod link_faults;

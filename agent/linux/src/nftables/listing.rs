@@ -86,25 +86,24 @@ impl Listing {
             _ => None,
         });
         let packets = steps.iter_mut().find_map(take_count);
-        if let Some((reason, packets)) = comment.clone().zip(packets) {
-            *drops.entry(reason).or_default() += packets;
+        let (rule, (_, rules)) = ((steps, comment), self.chains.entry(chain).or_default());
+        // Loading a saved ruleset without a flush repeats each rule, with its old count.
+        if let (Some(reason), Some(packets), false) = (&rule.1, packets, rules.contains(&rule)) {
+            *drops.entry(reason.clone()).or_default() += packets;
         }
-        self.chains
-            .entry(chain)
-            .or_default()
-            .1
-            .push((steps, comment));
+        rules.push(rule);
     }
 
     pub fn rules(&self) -> usize {
         self.chains.values().map(|(_, rules)| rules.len()).sum()
     }
 
-    /// Whether the chain did the same in both. In a dormant table it does nothing.
-    pub fn agrees_on(&self, chain: &str, other: &Self) -> bool {
-        attribute!(self.table, TableAttribute::Flags)
-            == attribute!(other.table, TableAttribute::Flags)
-            && self.chains.get(chain) == other.chains.get(chain)
+    /// Whether the chain did all that it does in `wanted`. In a dormant table it does nothing.
+    pub fn does_the_work_of(&self, wanted: &Self, chain: &str) -> bool {
+        let flags = [self, wanted].map(|listing| attribute!(listing.table, TableAttribute::Flags));
+        let chains = self.chains.get(chain).zip(wanted.chains.get(chain));
+        flags[0] == flags[1]
+            && chains.is_some_and(|(own, wanted)| own.0 == wanted.0 && own.1.starts_with(&wanted.1))
     }
 }
 
@@ -127,5 +126,34 @@ fn take_count(step: &mut ListAttribute<ExpressionAttribute>) -> Option<u64> {
             Some(u64::from_be_bytes(packets.try_into().ok()?))
         }
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::rule::Rule;
+    use super::*;
+
+    fn listing(rules: &[(&Rule, u64)]) -> (Listing, Drops) {
+        let (mut listing, mut drops) = (Listing::default(), Drops::new());
+        for (rule, packets) in rules {
+            listing.add_rule(
+                &rule.message("table", "chain", *packets).attributes,
+                &mut drops,
+            );
+        }
+        (listing, drops)
+    }
+
+    #[test]
+    fn rules_are_compared_by_what_they_do_and_a_repeated_one_is_counted_once() {
+        let [ours, other] =
+            ["wan1", "wan2"].map(|name| Rule::default().entering_by(name).drop("why"));
+        let (wanted, _) = listing(&[(&ours, 0)]);
+        assert!(listing(&[(&ours, 7)]).0 == wanted);
+        assert!(!listing(&[(&other, 0)]).0.does_the_work_of(&wanted, "chain"));
+        let (repeated, drops) = listing(&[(&ours, 7), (&ours, 5)]);
+        assert!(repeated != wanted && repeated.does_the_work_of(&wanted, "chain"));
+        assert_eq!(drops["why"], 7);
     }
 }

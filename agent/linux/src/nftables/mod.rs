@@ -6,4 +6,4 @@ mod table;
 
 pub use netlink_packet_netfilter::nftables::InetHookNumber as Hook;
 pub use rule::{ESTABLISHED, NEW, RELATED, Rule};
-pub use table::{Chain, Table};
+pub use table::{Chain, Repair, Table};

@@ -62,7 +62,7 @@ impl Table {
         let (after, _) = Listing::read(self.name, &names)?;
         let differed = names
             .into_iter()
-            .filter(|name| !before.agrees_on(name, &after));
+            .filter(|name| !before.does_the_work_of(&after, name));
         let repair = Repair {
             chains: differed.collect(),
             was_damaged,

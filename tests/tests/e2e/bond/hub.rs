@@ -107,6 +107,7 @@ fn what_is_removed_is_repaired_and_a_closed_firewall_is_pointed_out() {
     for damage in [
         "nft flush ruleset",
         "nft flush chain inet synrace_hub forward",
+        "nft flush chain inet synrace_hub input ; add rule inet synrace_hub input accept",
         "ip route del 240.0.0.0/5",
         "ip link set synrace-hub down",
         "busybox sysctl -w net.ipv4.conf.eth0.forwarding=0 net.ipv6.conf.all.forwarding=0",

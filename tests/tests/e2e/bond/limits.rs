@@ -179,7 +179,7 @@ fn a_proxy_reaches_only_the_internet() {
 fn a_peer_takes_no_port_of_the_hubs_and_the_hub_cannot_call_into_a_lan() {
     // No firewall of the user's stands in the way.
     let lab = Site::with_links([Link::veth()]).with_hub().build();
-    let (_hub, agent) = bond(&lab, TUNNEL);
+    let (_hub, mut agent) = bond(&lab, TUNNEL);
     for family in Family::BOTH {
         let service = (addresses::server(family), PORT);
         let call = Call::to(
@@ -206,4 +206,12 @@ fn a_peer_takes_no_port_of_the_hubs_and_the_hub_cannot_call_into_a_lan() {
         });
     }
     assert_deaf();
+
+    let dropped = agent.bond().drops["not_a_reply"];
+    agent.terminate();
+    let agent = lab.start_bonded_agent(TUNNEL, ONLY_BOND);
+    assert!(
+        agent.bond().drops["not_a_reply"] >= dropped,
+        "a restart keeps the count"
+    );
 }
