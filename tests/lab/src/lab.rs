@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::emulator::Emulator;
+use crate::retry::fail_in_drop;
 use crate::{Family, Host, HttpServer, Wan, addresses};
 
 /// Stands for a link's number where traffic came by the hub.
@@ -81,10 +82,8 @@ impl Drop for Lab {
             })
         };
         let leaks: String = self.wans.iter().filter_map(report).collect();
-        if std::thread::panicking() {
-            eprint!("{leaks}");
-        } else {
-            assert!(leaks.is_empty(), "{leaks}");
+        if !leaks.is_empty() {
+            fail_in_drop(&leaks);
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Each affinity, with TCP and UDP.
 
-use synrace_lab::{Family, Lab, Link, Site, addresses, despite_stalls, ms, wait_until};
+use synrace_lab::{
+    Family, Lab, Link, Site, addresses, ms, retry_missed_deadline, wait_until, within,
+};
 
 use crate::pinned::{connections, servers};
 use crate::support::*;
@@ -12,7 +14,9 @@ fn set_rtts(lab: &Lab, rtts: [u64; 2]) {
 }
 
 fn links_to(lab: &Lab, server: u8) -> [u8; 2] {
-    connections(lab, server).map(|connection| connection.wan)
+    // After that long, a link other than the pair's or the client's may win.
+    let connect = || connections(lab, server).map(|connection| connection.wan);
+    within(ms(500), "the head start of the remembered link", connect)
 }
 
 #[test]
@@ -35,7 +39,7 @@ fn by_default_a_pair_survives_jitter_and_leaves_a_link_that_is_really_worse() {
 
 #[test]
 fn flow_forgets_pair_keeps_to_a_destination_and_client_to_all() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = slow_and_fast().build();
         for (affinity, later) in [("flow", [1, 1]), ("pair", [2, 1]), ("client", [2, 2])] {
             favour(&lab, 2);
@@ -56,15 +60,13 @@ fn flow_forgets_pair_keeps_to_a_destination_and_client_to_all() {
 
 #[test]
 fn a_client_is_not_kept_on_a_link_that_has_died_silently() {
-    despite_stalls(|| {
-        let lab = Site::with_links([Link::tap(ms(20)), Link::tap(FAST)]).build();
-        let _agent = lab.start_agent_with_config("affinity = 'client'");
-        assert_eq!(next_links(&lab, Family::V4, 2), [2; 2]);
-        lab.wan(2).cut();
-        wait_until("a connection that needs no second SYN", || {
-            let before = syn_retransmissions(lab.client());
-            assert_eq!(lab.connect(Family::V4).wan, 1);
-            syn_retransmissions(lab.client()) == before
-        });
+    let lab = Site::with_links([Link::tap(ms(20)), Link::tap(FAST)]).build();
+    let _agent = lab.start_agent_with_config("affinity = 'client'");
+    assert_eq!(next_links(&lab, Family::V4, 2), [2; 2]);
+    lab.wan(2).cut();
+    wait_until("a connection that needs no second SYN", || {
+        let before = syn_retransmissions(lab.client());
+        assert_eq!(lab.connect(Family::V4).wan, 1);
+        syn_retransmissions(lab.client()) == before
     });
 }

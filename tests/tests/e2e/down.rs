@@ -1,7 +1,7 @@
 //! `synrace down` leaves the router as synrace found it.
 
 use synrace_lab::{
-    Family, Link, Packet, Process, STRAYS_TABLE, Site, agent, despite_stalls, wait_until,
+    Family, Link, Packet, Process, STRAYS_TABLE, Site, agent, retry_missed_deadline, wait_until,
 };
 
 use crate::snapshot::Snapshot;
@@ -9,7 +9,7 @@ use crate::support::{FAST, SLOW, assert_no_half_open, slow_and_fast};
 
 #[test]
 fn down_stops_the_agent_and_restores_everything() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         for fast_path in ["xdp", "tc"] {
             let links = [Link::tap(SLOW), Link::tap(FAST), Link::tun(SLOW)];
             let lab = Site::with_links(links)
@@ -87,7 +87,7 @@ fn down_with_nothing_installed_changes_nothing() {
 
 #[test]
 fn both_folders_can_be_moved() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = slow_and_fast().build();
         let before = Snapshot::of(&lab.router);
         let folders = "--pin-dir /sys/fs/bpf/elsewhere --run-dir /run/elsewhere";

@@ -3,9 +3,9 @@
 use std::thread;
 
 use synrace_lab::agent::FastPathPackets;
-use synrace_lab::{Family, Link, Site, despite_stalls, ms};
+use synrace_lab::{Family, Link, Site, ms, retry_missed_deadline};
 
-use crate::support::{assert_no_half_open, syn_retransmissions};
+use crate::support::{assert_no_half_open, assert_no_syn_retransmitted};
 
 const DOWNLOADS_PER_FAMILY: usize = 20;
 const AT_ONCE: usize = 4;
@@ -30,7 +30,7 @@ fn download_all_on_the_faster_link(fast_path: &str) -> FastPathPackets {
         });
     }
     assert_no_half_open(&lab);
-    assert_eq!(syn_retransmissions(lab.client()), 0);
+    assert_no_syn_retransmitted(lab.client());
     assert_eq!(lab.http.requests().len(), 40);
     let status = agent.status();
     assert_eq!(
@@ -42,7 +42,7 @@ fn download_all_on_the_faster_link(fast_path: &str) -> FastPathPackets {
 
 #[test]
 fn twenty_of_twenty_with_xdp() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let packets = download_all_on_the_faster_link("xdp");
         assert!(packets.xdp > MOST_PACKETS, "{packets:?}");
     });
@@ -50,7 +50,7 @@ fn twenty_of_twenty_with_xdp() {
 
 #[test]
 fn twenty_of_twenty_with_tc() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let packets = download_all_on_the_faster_link("tc");
         assert!(packets.tc > MOST_PACKETS && packets.xdp == 0, "{packets:?}");
     });
@@ -58,7 +58,7 @@ fn twenty_of_twenty_with_tc() {
 
 #[test]
 fn twenty_of_twenty_with_no_fast_path() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let packets = download_all_on_the_faster_link("off");
         assert_eq!((packets.xdp, packets.tc), (0, 0));
     });

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 
 use serde_json::Value;
-use synrace_lab::{Family, Lab, Link, PATIENCE, Site, addresses, despite_stalls, ms, wait_until};
+use synrace_lab::{Family, Lab, Link, PATIENCE, Site, addresses, ms, wait_until};
 
 use crate::pinned::{reload, servers};
 
@@ -61,9 +61,8 @@ fn assert_why_not(said: &Value, wan: usize, reason: &str) {
 
 #[test]
 fn connections_take_the_links_that_it_names() {
-    despite_stalls(|| {
-        let lab = three_links();
-        let _agent = lab.start_agent_with_config(&format!(
+    let lab = three_links();
+    let _agent = lab.start_agent_with_config(&format!(
         "{LINKS}
         [[rule]]\nport = '6000-6100'\nvia = ['wan1']
         [[rule]]\ndscp = 46\nvia = ['wan3']
@@ -71,54 +70,53 @@ fn connections_take_the_links_that_it_names() {
         [[rule]]\nport = 7003\nalgorithm = 'round-robin'
         [[rule]]\nport = 7004\naffinity = 'pair'"
     ));
-        lab.router.nft(
-            "table inet marks { chain prerouting {
+    lab.router.nft(
+        "table inet marks { chain prerouting {
             type filter hook prerouting priority mangle
             tcp dport 7001 ip dscp set 46
             tcp dport 7001 ip6 dscp set 46
             tcp dport 7002 meta mark set 0x101
         }; }",
+    );
+    for server in servers(1) {
+        let on = |port| listen(&lab, server, port);
+        let plain = assert_takes(&lab, &on(7000), "", &[1, 2]);
+        assert_eq!([&plain["outcome"], &plain["lan"]], ["raced", "lan"]);
+        assert!(plain["rule"].is_null() && plain["remembered"].is_null());
+        assert_why_not(&plain, 3, "standby");
+
+        let by_port = assert_takes(&lab, &on(6050), "", &[1]);
+        assert!(by_port["rule"] == 1 && by_port["outcome"] == "placed");
+        assert_why_not(&by_port, 2, "not in the rule");
+        assert_eq!(assert_takes(&lab, &on(7001), "--dscp 46", &[3])["rule"], 2);
+        assert_eq!(
+            assert_takes(&lab, &on(7002), "--fwmark 0x101", &[2])["algorithm"],
+            "failover"
         );
-        for server in servers(1) {
-            let on = |port| listen(&lab, server, port);
-            let plain = assert_takes(&lab, &on(7000), "", &[1, 2]);
-            assert_eq!([&plain["outcome"], &plain["lan"]], ["raced", "lan"]);
-            assert!(plain["rule"].is_null() && plain["remembered"].is_null());
-            assert_why_not(&plain, 3, "standby");
 
-            let by_port = assert_takes(&lab, &on(6050), "", &[1]);
-            assert!(by_port["rule"] == 1 && by_port["outcome"] == "placed");
-            assert_why_not(&by_port, 2, "not in the rule");
-            assert_eq!(assert_takes(&lab, &on(7001), "--dscp 46", &[3])["rule"], 2);
+        // Asking takes no turn.
+        let in_turn = on(7003);
+        let turns = [(); 2].map(|()| {
             assert_eq!(
-                assert_takes(&lab, &on(7002), "--fwmark 0x101", &[2])["algorithm"],
-                "failover"
+                taking_part(&explain(&lab, (server, 7003).into(), "")),
+                [1, 2]
             );
+            lab.connect_from(lab.client(), 0, &in_turn).wan
+        });
+        assert_eq!(turns[0] + turns[1], 3);
+    }
+    for server in servers(2) {
+        let udp = explain(&lab, (server, 9).into(), "--protocol udp");
+        assert_eq!(taking_part(&udp), [1]);
+        lab.call(server)
+            .await_echo_as(lab.wan(1).address(Family::of(server)));
 
-            // Asking takes no turn.
-            let in_turn = on(7003);
-            let turns = [(); 2].map(|()| {
-                assert_eq!(
-                    taking_part(&explain(&lab, (server, 7003).into(), "")),
-                    [1, 2]
-                );
-                lab.connect_from(lab.client(), 0, &in_turn).wan
-            });
-            assert_eq!(turns[0] + turns[1], 3);
-        }
-        for server in servers(2) {
-            let udp = explain(&lab, (server, 9).into(), "--protocol udp");
-            assert_eq!(taking_part(&udp), [1]);
-            lab.call(server)
-                .await_echo_as(lab.wan(1).address(Family::of(server)));
-
-            let paired = assert_takes(&lab, &listen(&lab, server, 7004), "", &[1]);
-            assert_eq!(
-                [&paired["affinity"], &paired["remembered"]],
-                ["pair", "wan1"]
-            );
-        }
-    });
+        let paired = assert_takes(&lab, &listen(&lab, server, 7004), "", &[1]);
+        assert_eq!(
+            [&paired["affinity"], &paired["remembered"]],
+            ["pair", "wan1"]
+        );
+    }
 }
 
 #[test]

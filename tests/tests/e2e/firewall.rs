@@ -1,6 +1,6 @@
 //! The router's own firewall keeps working, although it does not see offloaded packets.
 
-use synrace_lab::{Connection, Family, Lab, Packet, despite_stalls, wait_until};
+use synrace_lab::{Connection, Family, Lab, Packet, retry_missed_deadline, wait_until};
 
 use crate::support::{FAST_PATHS, assert_no_half_open, offload, slow_and_fast};
 
@@ -41,12 +41,12 @@ fn long_transfers_end_cleanly(end: fn(Connection)) {
 
 #[test]
 fn a_long_transfer_closes_cleanly() {
-    despite_stalls(|| long_transfers_end_cleanly(Connection::close));
+    retry_missed_deadline(|| long_transfers_end_cleanly(Connection::close));
 }
 
 #[test]
 fn a_long_transfer_can_be_reset() {
-    despite_stalls(|| long_transfers_end_cleanly(Connection::reset));
+    retry_missed_deadline(|| long_transfers_end_cleanly(Connection::reset));
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn curl_and_iperf3_pass_the_firewall() {
 
 #[test]
 fn a_forbidden_connection_gets_no_syn_on_any_link() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = slow_and_fast().usual_firewall().build();
         lab.router
             .nft("insert rule inet firewall forward tcp dport 80 reject with tcp reset");

@@ -3,17 +3,19 @@
 use std::collections::HashSet;
 use std::{fs, thread};
 
-use synrace_lab::{Capture, Connection, Family, Link, Packet, Site, despite_stalls, wait_until};
+use synrace_lab::{
+    Capture, Connection, Family, Link, Packet, Site, retry_missed_deadline, wait_until,
+};
 
 use crate::support::{
-    NO_AFFINITY, assert_no_half_open, favour, offload, slow_and_fast, syn_retransmissions,
+    NO_AFFINITY, assert_no_half_open, assert_no_syn_retransmitted, favour, offload, slow_and_fast,
 };
 
 const SOURCE_PORT: u16 = 20_000;
 
 #[test]
 fn a_retransmitted_syn_continues_its_race_and_is_not_timed() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = slow_and_fast().build();
         let agent = lab.start_agent("");
         for family in Family::BOTH {
@@ -60,7 +62,7 @@ fn a_retransmitted_syn_continues_its_race_and_is_not_timed() {
 
 #[test]
 fn a_reused_five_tuple_is_raced_afresh() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = slow_and_fast().build();
         let agent = lab.start_agent_with_config(NO_AFFINITY);
         let endings = [
@@ -84,13 +86,13 @@ fn a_reused_five_tuple_is_raced_afresh() {
             }
         }
         assert_eq!(agent.status().races, 8);
-        assert_eq!(syn_retransmissions(lab.client()), 0);
+        assert_no_syn_retransmitted(lab.client());
     });
 }
 
 #[test]
 fn two_hosts_and_the_router_share_a_source_port() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = slow_and_fast().clients(2).build();
         let agent = lab.start_agent("");
         let [first, second] = [&lab.clients[0], &lab.clients[1]];
@@ -120,7 +122,7 @@ fn two_hosts_and_the_router_share_a_source_port() {
 
 #[test]
 fn syn_acks_on_two_cpus_at_once_elect_one_winner() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         const CONNECTIONS: usize = 200;
         let lab = Site::with_links([Link::veth(), Link::veth()]).build();
         // Each ISP takes its copy of the SYN on a CPU of its own, so the answers come in parallel.
@@ -152,7 +154,7 @@ fn syn_acks_on_two_cpus_at_once_elect_one_winner() {
 
 #[test]
 fn a_syn_with_data_is_never_duplicated() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = slow_and_fast().build();
         // Fast Open without cookies, so that the server would act on a copy from either link.
         lab.client().set_sysctl("net.ipv4.tcp_fastopen", 0x5);

@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use synrace_lab::{Family, Link, Site, despite_stalls, ms, wait_until};
+use synrace_lab::{Family, Link, Site, ms, retry_missed_deadline, wait_until};
 
 use crate::support::*;
 
@@ -13,7 +13,7 @@ fn handicapped() -> String {
 
 #[test]
 fn the_slower_link_wins_and_the_held_one_is_timed_and_reset() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         for fast in [Link::tap(FAST), Link::tun(FAST)] {
             let lab = Site::with_links([Link::tap(SLOW), fast])
                 .usual_firewall()
@@ -35,7 +35,7 @@ fn the_slower_link_wins_and_the_held_one_is_timed_and_reset() {
 
 #[test]
 fn a_held_answer_wins_after_its_handicap_and_without_a_second_syn() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         for fast in [Link::veth(), Link::tun(FAST)] {
             let lab = Site::with_links([Link::tap(SLOW), fast])
                 .usual_firewall()
@@ -47,7 +47,7 @@ fn a_held_answer_wins_after_its_handicap_and_without_a_second_syn() {
                 assert!(connection.wan == 2 && started.elapsed() >= ms(300));
                 connection.exchange(50_000);
             }
-            assert_eq!(syn_retransmissions(lab.client()), 0);
+            assert_no_syn_retransmitted(lab.client());
         }
     });
 }

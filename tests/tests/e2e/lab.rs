@@ -1,12 +1,14 @@
 //! The lab itself, with no synrace: the other tests are only as good as their instruments.
 
 use std::net::{IpAddr, UdpSocket};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use synrace_lab::addresses::Subnet;
 use synrace_lab::emulator::{Direction, Trace};
 use synrace_lab::{
-    Family, Host, Lab, Link, Packet, Proxy, Site, addresses, despite_stalls, ms, wait_until,
+    Family, Host, Lab, Link, Packet, Proxy, Site, addresses, assert_in_time, ms,
+    retry_missed_deadline, wait_until,
 };
 
 /// Load can only add delay, so the least of many samples is the emulator's own.
@@ -23,25 +25,33 @@ fn least_ping_between(host: &Host, target: IpAddr, bytes: u32) -> Duration {
     Duration::from_secs_f64(least.expect("ping prints its times") / 1000.0)
 }
 
+/// No frame may come early, whatever the machine does. Only lateness can be a stall's doing.
+#[track_caller]
+fn assert_rtt(rtt: Duration, expected: Range<Duration>) {
+    assert!(rtt >= expected.start, "{rtt:?} is below {expected:?}");
+    let deadline = format!("a round trip in {expected:?}, with {rtt:?}");
+    assert_in_time(rtt < expected.end, deadline);
+}
+
 #[test]
 fn emulated_delay_is_what_was_asked_for() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         for link in [Link::tap(ms(40)), Link::tun(ms(40))] {
             let lab = Site::with_links([link]).usual_firewall().build();
             let rtt = least_ping(&lab, Family::V4, 56);
-            assert!((ms(40)..ms(45)).contains(&rtt), "{rtt:?}");
+            assert_rtt(rtt, ms(40)..ms(45));
 
             lab.wan(1)
                 .change_one_way(Direction::Down, |conditions| conditions.delay = ms(60));
             let rtt = least_ping(&lab, Family::V6, 56);
-            assert!((ms(80)..ms(85)).contains(&rtt), "{rtt:?}");
+            assert_rtt(rtt, ms(80)..ms(85));
         }
     });
 }
 
 #[test]
 fn emulated_rate_is_what_was_asked_for() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         // A microsecond a byte.
         let link =
             Link::tap(ms(0)).conditions(|conditions| conditions.bits_per_second = Some(8_000_000));
@@ -50,7 +60,7 @@ fn emulated_rate_is_what_was_asked_for() {
         // This ping is a train of ten full frames each way, which the kernel times.
         let ideal = Duration::from_micros(2 * 10 * 1514);
         let rtt = least_ping(&lab, Family::V4, 10 * 1480 - 8);
-        assert!((ideal..ideal + ms(5)).contains(&rtt), "{rtt:?}");
+        assert_rtt(rtt, ideal..ideal + ms(5));
 
         let taken = lab.download(Family::V4, 200 * 1448).total_time;
         assert!(taken >= Duration::from_micros(200 * 1514), "{taken:?}");
@@ -59,7 +69,7 @@ fn emulated_rate_is_what_was_asked_for() {
 
 #[test]
 fn a_trace_delivers_at_its_times_and_no_faster() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = Site::with_links([Link::tun(ms(0))])
             .usual_firewall()
             .build();
@@ -68,7 +78,7 @@ fn a_trace_delivers_at_its_times_and_no_faster() {
 
         // Ten full packets: up to 2 ms for the first chance, and nine more chances.
         let rtt = least_ping(&lab, Family::V4, 10 * 1480 - 8);
-        assert!((ms(18)..ms(25)).contains(&rtt), "{rtt:?}");
+        assert_rtt(rtt, ms(18)..ms(25));
         let taken = lab.download(Family::V4, 100 * 1448).total_time;
         assert!(taken >= ms(198), "{taken:?}");
     });
@@ -76,16 +86,16 @@ fn a_trace_delivers_at_its_times_and_no_faster() {
 
 #[test]
 fn a_destination_can_have_conditions_of_its_own() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = Site::with_links([Link::tap(ms(10))])
             .usual_firewall()
             .build();
         let far = Subnet::SERVER.host(Family::V4, 2);
         (lab.wan(1)).change_path_to(far, |conditions| conditions.delay = ms(20));
         let rtt = least_ping_between(lab.client(), far, 56);
-        assert!((ms(40)..ms(45)).contains(&rtt), "{rtt:?}");
+        assert_rtt(rtt, ms(40)..ms(45));
         let rtt = least_ping(&lab, Family::V4, 56);
-        assert!((ms(10)..ms(15)).contains(&rtt), "{rtt:?}");
+        assert_rtt(rtt, ms(10)..ms(15));
     });
 }
 
@@ -255,6 +265,16 @@ fn an_isp_drops_and_counts_foreign_sources_but_passes_owned_prefixes() {
 fn a_foreign_source_fails_the_test_unasked() {
     let lab = Site::with_links([Link::veth()]).build();
     ping_untranslated(&lab, Family::V6, 0.2);
+}
+
+#[test]
+#[should_panic(expected = "another thread or a drop failed")]
+fn a_missed_deadline_does_not_hide_a_foreign_source() {
+    retry_missed_deadline(|| {
+        let lab = Site::with_links([Link::veth()]).build();
+        ping_untranslated(&lab, Family::V6, 0.2);
+        assert_in_time(false, "one that always passes too soon");
+    });
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::net::SocketAddr;
 use std::thread;
 
-use synrace_lab::{Family, Lab, Link, Proxy, Site, addresses, despite_stalls, ms, wait_until};
+use synrace_lab::{Family, Lab, Link, Proxy, Site, addresses, ms, wait_until};
 
 const ADAPTIVE: &str = "algorithm = 'adaptive'";
 
@@ -21,33 +21,28 @@ fn thin_and_wide() -> Lab {
 
 #[test]
 fn adaptive_moves_downloads_and_uploads_to_the_wide_link() {
-    despite_stalls(|| {
-        for (family, fast_path) in [(Family::V4, "tc"), (Family::V6, "off")] {
-            let lab = thin_and_wide();
-            let agent =
-                lab.start_agent_with_config(&format!("{ADAPTIVE}\nfast_path = '{fast_path}'"));
-            let next = || {
-                let connection = lab.connect(family);
-                connection.exchange(300_000);
-                let wan = connection.wan;
-                connection.close();
-                wan
-            };
-            assert_eq!(next(), 1);
-            wait_until("three in a row on the wide link", || {
-                (0..3).all(|_| next() == 2)
-            });
-            let status = agent.status();
-            let thin = status.link(1);
-            assert!(
-                thin.download_bits_per_second.is_some() && thin.upload_bits_per_second.is_some()
-            );
-            assert!(
-                agent.metric(r#"synrace_capacity_bytes_per_second{direction="upload",wan="wan1"}"#)
-                    > 0.0
-            );
-        }
-    });
+    for (family, fast_path) in [(Family::V4, "tc"), (Family::V6, "off")] {
+        let lab = thin_and_wide();
+        let agent = lab.start_agent_with_config(&format!("{ADAPTIVE}\nfast_path = '{fast_path}'"));
+        let next = || {
+            let connection = lab.connect(family);
+            connection.exchange(300_000);
+            let wan = connection.wan;
+            connection.close();
+            wan
+        };
+        assert_eq!(next(), 1);
+        wait_until("three in a row on the wide link", || {
+            (0..3).all(|_| next() == 2)
+        });
+        let status = agent.status();
+        let thin = status.link(1);
+        assert!(thin.download_bits_per_second.is_some() && thin.upload_bits_per_second.is_some());
+        assert!(
+            agent.metric(r#"synrace_capacity_bytes_per_second{direction="upload",wan="wan1"}"#)
+                > 0.0
+        );
+    }
 }
 
 #[test]
@@ -77,56 +72,51 @@ fn fetch(lab: &Lab) -> bool {
 
 #[test]
 fn a_link_that_answers_handshakes_and_carries_nothing_is_demoted_but_not_given_up() {
-    despite_stalls(|| {
-        for proxy in [Proxy::Silent, Proxy::CaptivePortal] {
-            let lab =
-                Site::with_links([Link::tap(ms(2)).proxied(proxy), Link::tap(ms(20))]).build();
-            let agent = lab.start_agent_with_config(ADAPTIVE);
-            wait_until("the demotion", || {
-                fetch(&lab);
-                agent.status().link(1).demoted.is_some()
-            });
-            wait_until("five pages in a row", || (0..5).all(|_| fetch(&lab)));
-            assert!(
-                lab.router
-                    .synrace("status")
-                    .stdout
-                    .contains("next to no data follows")
-            );
-            assert_eq!(agent.metric(r#"synrace_link_demoted{wan="wan1"}"#), 1.0);
-            assert_eq!(agent.status().link(2).demoted, None);
+    for proxy in [Proxy::Silent, Proxy::CaptivePortal] {
+        let lab = Site::with_links([Link::tap(ms(2)).proxied(proxy), Link::tap(ms(20))]).build();
+        let agent = lab.start_agent_with_config(ADAPTIVE);
+        wait_until("the demotion", || {
+            fetch(&lab);
+            agent.status().link(1).demoted.is_some()
+        });
+        wait_until("five pages in a row", || (0..5).all(|_| fetch(&lab)));
+        assert!(
+            lab.router
+                .synrace("status")
+                .stdout
+                .contains("next to no data follows")
+        );
+        assert_eq!(agent.metric(r#"synrace_link_demoted{wan="wan1"}"#), 1.0);
+        assert_eq!(agent.status().link(2).demoted, None);
 
-            lab.wan(1).set_proxy(None);
-            lab.wan(2).cut();
-            wait_until("the link to be restored", || {
-                assert_eq!(lab.download(Family::V4, 20_000).wan, 1);
-                agent.status().link(1).demoted.is_none()
-            });
-        }
-    });
+        lab.wan(1).set_proxy(None);
+        lab.wan(2).cut();
+        wait_until("the link to be restored", || {
+            assert_eq!(lab.download(Family::V4, 20_000).wan, 1);
+            agent.status().link(1).demoted.is_none()
+        });
+    }
 }
 
 #[test]
 fn each_bandit_learns_the_wide_link_without_a_race() {
-    despite_stalls(|| {
-        let lab = thin_and_wide();
-        for algorithm in ["epsilon-greedy", "ucb", "thompson"] {
-            let mut agent =
-                lab.start_agent_with_config(&format!("[[rule]]\nalgorithm = '{algorithm}'"));
-            wait_until("odds that favour the wide link", || {
-                lab.download(Family::V4, 150_000);
-                let dump = lab
-                    .router
-                    .run("bpftool map dump pinned /sys/fs/bpf/synrace/odds");
-                let pairs: serde_json::Value = serde_json::from_str(&dump).unwrap();
-                let odds = |slot: usize| pairs[0]["value"]["links"][slot].as_u64().unwrap_or(0);
-                odds(1) > 5 * odds(0) && agent.status().link(2).download_bits_per_second.is_some()
-            });
-            wait_until("five in a row on it", || {
-                (0..5).all(|_| lab.download(Family::V4, 150_000).wan == 2)
-            });
-            assert_eq!(agent.status().races, 0);
-            agent.down();
-        }
-    });
+    let lab = thin_and_wide();
+    for algorithm in ["epsilon-greedy", "ucb", "thompson"] {
+        let mut agent =
+            lab.start_agent_with_config(&format!("[[rule]]\nalgorithm = '{algorithm}'"));
+        wait_until("odds that favour the wide link", || {
+            lab.download(Family::V4, 150_000);
+            let dump = lab
+                .router
+                .run("bpftool map dump pinned /sys/fs/bpf/synrace/odds");
+            let pairs: serde_json::Value = serde_json::from_str(&dump).unwrap();
+            let odds = |slot: usize| pairs[0]["value"]["links"][slot].as_u64().unwrap_or(0);
+            odds(1) > 5 * odds(0) && agent.status().link(2).download_bits_per_second.is_some()
+        });
+        wait_until("five in a row on it", || {
+            (0..5).all(|_| lab.download(Family::V4, 150_000).wan == 2)
+        });
+        assert_eq!(agent.status().races, 0);
+        agent.down();
+    }
 }

@@ -1,9 +1,9 @@
 //! The link that holds the default route fails, and the LAN stays online.
 
-use synrace_lab::{Family, Lab, despite_stalls};
+use synrace_lab::{Family, Lab, retry_missed_deadline};
 
 use crate::support::{
-    FAST, await_downloads_on, favour, offload, slow_and_fast, syn_retransmissions,
+    FAST, assert_no_syn_retransmitted, await_downloads_on, favour, offload, slow_and_fast,
 };
 
 #[derive(PartialEq)]
@@ -52,7 +52,7 @@ fn survive(fault: fn(&Lab), agent_is: AgentIs) {
             for family in Family::BOTH {
                 assert_eq!(lab.try_download(host, family, 50_000, "").unwrap().wan, 2);
             }
-            assert_eq!(syn_retransmissions(host), 0, "{}", host.name());
+            assert_no_syn_retransmitted(host);
         }
         for connection in [busy, quiet, routers_own].into_iter().flatten() {
             assert_eq!(connection.wan, 2);
@@ -64,32 +64,32 @@ fn survive(fault: fn(&Lab), agent_is: AgentIs) {
 
 #[test]
 fn silent_death_with_the_agent() {
-    despite_stalls(|| survive(die_silently, AgentIs::Running));
+    retry_missed_deadline(|| survive(die_silently, AgentIs::Running));
 }
 
 #[test]
 fn silent_death_without_the_agent() {
-    despite_stalls(|| survive(die_silently, AgentIs::Killed));
+    retry_missed_deadline(|| survive(die_silently, AgentIs::Killed));
 }
 
 #[test]
 fn carrier_loss_with_the_agent() {
-    despite_stalls(|| survive(lose_carrier, AgentIs::Running));
+    retry_missed_deadline(|| survive(lose_carrier, AgentIs::Running));
 }
 
 #[test]
 fn carrier_loss_without_the_agent() {
-    despite_stalls(|| survive(lose_carrier, AgentIs::Killed));
+    retry_missed_deadline(|| survive(lose_carrier, AgentIs::Killed));
 }
 
 #[test]
 fn link_set_down_with_the_agent() {
-    despite_stalls(|| survive(be_set_down, AgentIs::Running));
+    retry_missed_deadline(|| survive(be_set_down, AgentIs::Running));
 }
 
 #[test]
 fn link_set_down_without_the_agent() {
-    despite_stalls(|| survive(be_set_down, AgentIs::Killed));
+    retry_missed_deadline(|| survive(be_set_down, AgentIs::Killed));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Any number and kind of links.
 
-use synrace_lab::{Agent, Family, Link, Packet, Site, despite_stalls, ms};
+use synrace_lab::{Agent, Family, Link, Packet, Site, ms, retry_missed_deadline};
 
 use crate::support::{FAST, NO_AFFINITY, SLOW, assert_no_half_open, favour, slow_and_fast};
 
@@ -18,7 +18,7 @@ fn one_link_is_plain_nat() {
 
 #[test]
 fn each_of_eight_links_can_win() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = Site::with_links(vec![Link::tap(SLOW); 8]).build();
         let agent = lab.start_agent_with_config(NO_AFFINITY);
         let mut captures: Vec<_> = lab.wans.iter().map(|wan| wan.capture()).collect();
@@ -41,7 +41,7 @@ fn each_of_eight_links_can_win() {
 
 #[test]
 fn links_without_an_ethernet_header_win_and_lose() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let mixes = [[Link::tap, Link::tun], [Link::tun, Link::tap]];
         for [first, second] in mixes {
             let lab = Site::with_links([first(SLOW), second(SLOW)]).build();

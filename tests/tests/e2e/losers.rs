@@ -3,7 +3,7 @@
 use std::thread::sleep;
 
 use synrace_lab::{
-    Capture, Family, Lab, Link, Packet, Site, despite_stalls, ms, wait_for, wait_until,
+    Capture, Family, Lab, Link, Packet, Site, ms, retry_missed_deadline, wait_for, wait_until,
 };
 
 use crate::support::{FAST, SLOW, assert_no_half_open};
@@ -50,17 +50,17 @@ fn each_loser_gets_one_reset(cancel: &str) {
 
 #[test]
 fn timed_cancel_sends_each_loser_one_reset() {
-    despite_stalls(|| each_loser_gets_one_reset("timed"));
+    retry_missed_deadline(|| each_loser_gets_one_reset("timed"));
 }
 
 #[test]
 fn immediate_cancel_sends_each_loser_one_reset() {
-    despite_stalls(|| each_loser_gets_one_reset("immediate"));
+    retry_missed_deadline(|| each_loser_gets_one_reset("immediate"));
 }
 
 #[test]
 fn timed_cancel_measures_a_loser_behind_a_nat_modem() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = Site::with_links([Link::tap(SLOW).behind_nat_modem(), Link::tap(FAST)]).build();
         let agent = lab.start_agent("");
         let mut at_modem = Capture::start(lab.wan(1).modem.as_ref().unwrap(), "customer");

@@ -4,9 +4,9 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use synrace_lab::{Family, Lab, Link, Site, addresses, despite_stalls, ms};
+use synrace_lab::{Family, Lab, Link, Site, addresses, ms, retry_missed_deadline};
 
-use crate::support::{FAST, SLOW, slow_and_fast, syn_retransmissions};
+use crate::support::{FAST, SLOW, assert_no_syn_retransmitted, slow_and_fast};
 
 const CLOSED_PORT: u16 = 81;
 
@@ -19,11 +19,7 @@ fn time_refusal(lab: &Lab, family: Family) -> Duration {
         .dial(0, SocketAddr::new(addresses::server(family), CLOSED_PORT));
     let taken = started.elapsed();
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::ConnectionRefused);
-    assert_eq!(
-        syn_retransmissions(lab.client()),
-        0,
-        "{family:?} took {taken:?}"
-    );
+    assert_no_syn_retransmitted(lab.client());
     taken
 }
 
@@ -37,7 +33,7 @@ fn refuse_at_isp(lab: &Lab, wan: u8, answer: &str) {
 
 #[test]
 fn a_quick_refusal_does_not_beat_a_slow_syn_ack() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         for answer in [
             "tcp reset",
             "icmpx port-unreachable",
@@ -53,14 +49,14 @@ fn a_quick_refusal_does_not_beat_a_slow_syn_ack() {
                 connection.exchange(100_000);
                 connection.close();
             }
-            assert_eq!(syn_retransmissions(lab.client()), 0);
+            assert_no_syn_retransmitted(lab.client());
         }
     });
 }
 
 #[test]
 fn a_port_closed_on_all_links_is_refused_without_the_wait() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = slow_and_fast().build();
         // Were the wait served, the client would retransmit first.
         let mut agent = lab.start_agent_with_config("refusal_wait_ms = 2000");
@@ -76,7 +72,7 @@ fn a_port_closed_on_all_links_is_refused_without_the_wait() {
 
 #[test]
 fn a_closed_port_is_refused_after_the_wait_when_the_other_link_is_dead() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         for refusing_link in [Link::tap(FAST), Link::tun(FAST)] {
             let lab = Site::with_links([Link::tap(FAST), refusing_link])
                 .usual_firewall()
@@ -92,7 +88,7 @@ fn a_closed_port_is_refused_after_the_wait_when_the_other_link_is_dead() {
 
 #[test]
 fn a_held_icmp_refusal_arrives_after_the_configured_wait() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = slow_and_fast().build();
         refuse_at_isp(&lab, 2, "icmpx port-unreachable");
         let _agent = lab.start_agent_with_config("refusal_wait_ms = 400");

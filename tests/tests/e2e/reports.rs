@@ -1,6 +1,6 @@
 //! What `status`, `flows`, `/metrics` and bpftool show.
 
-use synrace_lab::{Family, despite_stalls, wait_until};
+use synrace_lab::{Family, retry_missed_deadline, wait_until};
 
 use crate::support::{FAST, SLOW, assert_no_half_open, offload, pinned_flows, slow_and_fast};
 
@@ -59,7 +59,7 @@ fn round_trip_times_converge_on_each_links_delay() {
 
 #[test]
 fn metrics_count_races_and_satisfy_promtool() {
-    despite_stalls(|| {
+    retry_missed_deadline(|| {
         let lab = slow_and_fast().build();
         let agent = lab.start_agent("");
         lab.router

@@ -2,11 +2,11 @@
 
 use std::thread::sleep;
 
-use synrace_lab::{Agent, Family, Packet, despite_stalls, ms};
+use synrace_lab::{Agent, Family, Packet, ms, retry_missed_deadline};
 
 use crate::support::{
-    assert_no_half_open, await_downloads_on, fast_path_packets, favour, offload, slow_and_fast,
-    syn_retransmissions,
+    assert_no_half_open, assert_no_syn_retransmitted, await_downloads_on, fast_path_packets,
+    favour, offload, slow_and_fast,
 };
 
 fn outlive(stop: fn(&mut Agent), fast_path: &str) {
@@ -50,22 +50,22 @@ fn outlive(stop: fn(&mut Agent), fast_path: &str) {
         connection.close();
     }
     await_downloads_on(&lab, 2);
-    assert_eq!(syn_retransmissions(lab.client()), 0);
+    assert_no_syn_retransmitted(lab.client());
 }
 
 #[test]
 fn kill_9_with_xdp() {
-    despite_stalls(|| outlive(Agent::kill, "xdp"));
+    retry_missed_deadline(|| outlive(Agent::kill, "xdp"));
 }
 
 #[test]
 fn kill_9_with_tc() {
-    despite_stalls(|| outlive(Agent::kill, "tc"));
+    retry_missed_deadline(|| outlive(Agent::kill, "tc"));
 }
 
 #[test]
 fn sigterm_is_a_clean_exit_that_leaves_the_datapath() {
-    despite_stalls(|| outlive(|agent| assert!(agent.terminate().success()), "auto"));
+    retry_missed_deadline(|| outlive(|agent| assert!(agent.terminate().success()), "auto"));
 }
 
 #[test]

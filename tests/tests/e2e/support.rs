@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use synrace_lab::{Agent, Connection, Family, Host, Lab, Link, Site, Wan, ms, wait_until};
+use synrace_lab::{
+    Agent, Connection, Family, Host, Lab, Link, Site, Wan, assert_in_time, ms, wait_until,
+};
 
 pub const SLOW: Duration = ms(100);
 pub const FAST: Duration = ms(10);
@@ -36,9 +38,16 @@ pub fn await_downloads_on(lab: &Lab, winner: u8) {
     }
 }
 
-/// A stall of most of a second causes one too, so a test that counts them needs `despite_stalls`.
+/// Of SYNs and of SYN-ACKs.
 pub fn syn_retransmissions(host: &Host) -> u64 {
     host.counter("TcpExt", "TCPSynRetrans")
+}
+
+/// The timer is fixed at a second, so a test that calls this needs `retry_missed_deadline`.
+#[track_caller]
+pub fn assert_no_syn_retransmitted(host: &Host) {
+    let deadline = format!("the SYN retransmission timer on {}", host.name());
+    assert_in_time(syn_retransmissions(host) == 0, deadline);
 }
 
 /// Waits for the losers' resets, and checks that they came before the server had to ask again.
@@ -54,11 +63,7 @@ pub fn assert_no_half_open(lab: &Lab) {
         .iter_mut()
         .for_each(|ping| assert!(ping.wait().succeeded()));
     wait_until("no half-open connection", || lab.half_open_at_server() == 0);
-    assert_eq!(
-        syn_retransmissions(&lab.server),
-        0,
-        "a loser was reset late"
-    );
+    assert_no_syn_retransmitted(&lab.server);
 }
 
 fn ping_gateway(wan: &Wan) -> String {

@@ -2,70 +2,66 @@
 
 use std::io::{ErrorKind, Read};
 
-use synrace_lab::{Family, Link, Site, addresses, despite_stalls, wait_until};
+use synrace_lab::{Family, Link, Site, addresses, wait_until};
 
 use crate::pinned::*;
 use crate::support::*;
 
 #[test]
 fn it_carries_traffic_only_during_an_outage_and_then_hands_it_back() {
-    despite_stalls(|| {
-        let lab = slow_and_fast().usual_firewall().build();
-        lab.wan(1).change(|conditions| conditions.delay = FAST);
-        let pinned = servers(2)
-            .map(|server| format!("[[rule]]\ndestination = '{server}'\nvia = ['wan2']\n"));
-        let links = wans(["", "metered = true"]);
-        let agent = lab.start_agent_with_config(&format!(
-            "{links}{}[health]\ngrace_seconds = 1",
-            pinned.concat()
-        ));
-        let status = agent.status();
-        assert_eq!((status.link(2).tier, status.link(2).standby), (2, true));
-        assert_eq!(agent.metric("synrace_link_standby{wan=\"wan1\"}"), 0.0);
+    let lab = slow_and_fast().usual_firewall().build();
+    lab.wan(1).change(|conditions| conditions.delay = FAST);
+    let pinned =
+        servers(2).map(|server| format!("[[rule]]\ndestination = '{server}'\nvia = ['wan2']\n"));
+    let links = wans(["", "metered = true"]);
+    let agent = lab.start_agent_with_config(&format!(
+        "{links}{}[health]\ngrace_seconds = 1",
+        pinned.concat()
+    ));
+    let status = agent.status();
+    assert_eq!((status.link(2).tier, status.link(2).standby), (2, true));
+    assert_eq!(agent.metric("synrace_link_standby{wan=\"wan1\"}"), 0.0);
 
-        let mut standby = lab.wan(2).capture();
-        let calls = calls_on(&lab, 1);
-        connections_on(&lab, 1)
-            .iter()
-            .for_each(|tcp| tcp.exchange(100_000));
-        assert_eq!(standby.count(|packet| packet.destination.port() != 0), 0);
-        let by_rule = connections_on(&lab, 2);
+    let mut standby = lab.wan(2).capture();
+    let calls = calls_on(&lab, 1);
+    connections_on(&lab, 1)
+        .iter()
+        .for_each(|tcp| tcp.exchange(100_000));
+    assert_eq!(standby.count(|packet| packet.destination.port() != 0), 0);
+    let by_rule = connections_on(&lab, 2);
 
-        lab.wan(1).cut();
-        await_calls_on(&lab, &calls, 2);
-        let refugees = connections(&lab, 1);
-        refugees.iter().for_each(|tcp| offload(&agent, tcp));
-        assert!(!agent.status().link(2).standby);
+    lab.wan(1).cut();
+    await_calls_on(&lab, &calls, 2);
+    let refugees = connections(&lab, 1);
+    refugees.iter().for_each(|tcp| offload(&agent, tcp));
+    assert!(!agent.status().link(2).standby);
 
-        lab.wan(1).mend();
-        await_calls_on(&lab, &calls, 1);
-        for refugee in &refugees {
-            assert_reset(refugee);
-            let at_server = (&refugee.server)
-                .read(&mut [0])
-                .map_err(|error| error.kind());
-            assert_eq!(at_server, Err(ErrorKind::ConnectionReset));
-        }
-        connections_on(&lab, 1);
-        by_rule.iter().for_each(|tcp| tcp.exchange(1000));
-    });
+    lab.wan(1).mend();
+    await_calls_on(&lab, &calls, 1);
+    for refugee in &refugees {
+        assert_reset(refugee);
+        let at_server = (&refugee.server)
+            .read(&mut [0])
+            .map_err(|error| error.kind());
+        assert_eq!(at_server, Err(ErrorKind::ConnectionReset));
+    }
+    connections_on(&lab, 1);
+    by_rule.iter().for_each(|tcp| tcp.exchange(1000));
 }
 
 #[test]
 fn without_the_agent_it_still_stands_by_and_still_saves_the_site() {
-    despite_stalls(|| {
-        let lab = slow_and_fast().build();
-        let mut agent = lab.start_agent_with_config(&wans(["", "tier = 2"]));
-        assert!(agent.terminate().success());
-        assert_eq!(next_links(&lab, Family::V4, 2), [1; 2]);
-        let call = lab.call(addresses::server(Family::V4));
-        call.await_echo_as(lab.wan(1).address(Family::V4));
-        lab.wan(1).cut();
-        wait_until("a connection on the standby link", || {
-            lab.connect(Family::V4).wan == 2
-        });
-        (lab.call(addresses::server(Family::V4))).await_echo_as(lab.wan(2).address(Family::V4));
+    let lab = slow_and_fast().build();
+    let mut agent = lab.start_agent_with_config(&wans(["", "tier = 2"]));
+    assert!(agent.terminate().success());
+    assert_eq!(next_links(&lab, Family::V4, 2), [1; 2]);
+    let call = lab.call(addresses::server(Family::V4));
+    call.await_echo_as(lab.wan(1).address(Family::V4));
+    lab.wan(1).cut();
+    wait_until("a connection on the standby link", || {
+        lab.connect(Family::V4).wan == 2
     });
+    (lab.call(addresses::server(Family::V4))).await_echo_as(lab.wan(2).address(Family::V4));
 }
 
 #[test]

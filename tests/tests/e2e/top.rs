@@ -1,7 +1,7 @@
 //! `synrace top` on a pseudo-terminal.
 
 use nix::sys::signal::Signal;
-use synrace_lab::{Family, Host, Terminal, addresses, agent, despite_stalls, wait_until};
+use synrace_lab::{Family, Host, Terminal, addresses, agent, wait_until};
 
 use crate::support::slow_and_fast;
 
@@ -20,45 +20,43 @@ fn is_at_least(number: &str, least: f64) -> bool {
 
 #[test]
 fn it_follows_races_traffic_and_an_agent_that_comes_and_goes() {
-    despite_stalls(|| {
-        let lab = slow_and_fast().build();
-        let mut top = top(&lab.router);
-        await_text(&mut top, "no agent is running");
-        let mut agent = lab.start_agent("");
-        await_text(&mut top, "wan2 up");
+    let lab = slow_and_fast().build();
+    let mut top = top(&lab.router);
+    await_text(&mut top, "no agent is running");
+    let mut agent = lab.start_agent("");
+    await_text(&mut top, "wan2 up");
 
-        // It has to be there still when the slow SYN arrives.
-        let listener = lab.listen(Family::V4);
-        let source = lab
-            .connect_from(lab.client(), 0, &listener)
-            .source()
-            .to_string();
-        top.await_line("the race", |words| {
+    // It has to be there still when the slow SYN arrives.
+    let listener = lab.listen(Family::V4);
+    let source = lab
+        .connect_from(lab.client(), 0, &listener)
+        .source()
+        .to_string();
+    top.await_line("the race", |words| {
         matches!(words, [_, from, _, slow, fast]
             if *from == source && is_at_least(slow, 100.0) && is_at_least(&fast[1..], 10.0) && fast.starts_with('*'))
     });
-        let mut traffic = lab.keep_connecting(addresses::server(Family::V6), 50_000);
-        top.await_line("wan2's share and throughput", |words| {
-            words.first() == Some(&"wan2") && words.contains(&"100%") && words.contains(&"Mbit/s")
-        });
-        traffic.finish();
-        lab.router.run("ip link set wan1 down");
-        await_text(&mut top, "wan1: interface is down");
-
-        agent.kill();
-        await_text(&mut top, "no agent is running");
-        let mut agent = lab.start_agent("");
-        await_text(&mut top, "of 250000 flows");
-        top.resize(30, 5);
-        top.await_line("fewer columns", |words| {
-            words == ["LINK", "STATE", "SRTT", "SHARE"]
-        });
-
-        agent.signal(Signal::SIGSTOP);
-        assert!(!top.is_restored());
-        top.press("q");
-        assert!(top.wait().success() && top.is_restored());
+    let mut traffic = lab.keep_connecting(addresses::server(Family::V6), 50_000);
+    top.await_line("wan2's share and throughput", |words| {
+        words.first() == Some(&"wan2") && words.contains(&"100%") && words.contains(&"Mbit/s")
     });
+    traffic.finish();
+    lab.router.run("ip link set wan1 down");
+    await_text(&mut top, "wan1: interface is down");
+
+    agent.kill();
+    await_text(&mut top, "no agent is running");
+    let mut agent = lab.start_agent("");
+    await_text(&mut top, "of 250000 flows");
+    top.resize(30, 5);
+    top.await_line("fewer columns", |words| {
+        words == ["LINK", "STATE", "SRTT", "SHARE"]
+    });
+
+    agent.signal(Signal::SIGSTOP);
+    assert!(!top.is_restored());
+    top.press("q");
+    assert!(top.wait().success() && top.is_restored());
 }
 
 #[test]

@@ -4,9 +4,7 @@ use std::thread;
 
 use synrace_lab::addresses::{DOWNSTREAM, Subnet};
 use synrace_lab::agent::SubtunnelStatus;
-use synrace_lab::{
-    Agent, Call, Connection, Family, Lab, Link, Wan, addresses, despite_stalls, wait_until,
-};
+use synrace_lab::{Agent, Call, Connection, Family, Lab, Link, Wan, addresses, wait_until};
 
 use super::sites::*;
 use crate::link_changes::{create_wan1, renumber_wan1};
@@ -78,28 +76,26 @@ fn a_proxy_keeps_every_byte_through_a_cut_of_all_links() {
 
 #[test]
 fn replicated_datagrams_are_neither_lost_nor_doubled_as_a_link_dies() {
-    despite_stalls(|| {
-        let lab = two_narrow_links().build();
-        let _hub = lab.start_hub();
-        // The first to die is the quicker link, and then the slower.
-        for (number, mode) in (1..).zip([PROXY, TUNNEL]) {
-            let agent = lab.start_bonded_agent(mode, &format!("{ONLY_BOND}replicate = true"));
-            let calls = Family::BOTH.map(|family| lab.call(addresses::server(family)));
-            let await_echoes = || {
-                for (call, family) in calls.iter().zip(Family::BOTH) {
-                    call.await_echo_as(addresses::hub(family));
-                }
-            };
-            await_echoes();
-            lab.wan(number).cut();
-            await_subtunnel(&agent, number, "given up", |one| !one.works());
-            await_echoes();
-            lab.wan(number).mend();
-            agent.await_bond();
-            calls.into_iter().for_each(Call::assert_nothing_lost);
-            assert!(agent.bond().drops["duplicate"] > 0);
-        }
-    });
+    let lab = two_narrow_links().build();
+    let _hub = lab.start_hub();
+    // The first to die is the quicker link, and then the slower.
+    for (number, mode) in (1..).zip([PROXY, TUNNEL]) {
+        let agent = lab.start_bonded_agent(mode, &format!("{ONLY_BOND}replicate = true"));
+        let calls = Family::BOTH.map(|family| lab.call(addresses::server(family)));
+        let await_echoes = || {
+            for (call, family) in calls.iter().zip(Family::BOTH) {
+                call.await_echo_as(addresses::hub(family));
+            }
+        };
+        await_echoes();
+        lab.wan(number).cut();
+        await_subtunnel(&agent, number, "given up", |one| !one.works());
+        await_echoes();
+        lab.wan(number).mend();
+        agent.await_bond();
+        calls.into_iter().for_each(Call::assert_nothing_lost);
+        assert!(agent.bond().drops["duplicate"] > 0);
+    }
 }
 
 #[test]

@@ -6,10 +6,10 @@ use std::net::{TcpListener, UdpSocket};
 use serde_json::Value;
 use synrace_lab::{
     Agent, BOND_ALL, BY_HUB, Call, Connection, Family, Lab, Link, PATIENCE, Terminal, addresses,
-    agent, despite_stalls, ms, wait_until,
+    agent, ms, wait_until,
 };
 
-use super::sites::{self, bonded_connections};
+use super::sites::{self, ONLY_BOND, bonded_connections};
 use crate::pinned::{assert_reset, connections, reload, servers};
 use crate::snapshot::Snapshot;
 use crate::support::{offload, wans};
@@ -52,42 +52,40 @@ fn explain(agent: &Agent, server: std::net::IpAddr) -> Value {
 
 #[test]
 fn rules_bond_some_traffic_beside_the_races() {
-    despite_stalls(|| {
-        let lab = site();
-        let _hub = lab.start_hub();
-        let rules = rules_for(2, "via = ['wan2']") + &rules_for(3, "") + BOND_ALL;
-        let agent = lab.start_bonded_agent("", &rules);
+    let lab = site();
+    let _hub = lab.start_hub();
+    let rules = rules_for(2, "via = ['wan2']") + &rules_for(3, "") + ONLY_BOND;
+    let agent = lab.start_bonded_agent("", &rules);
 
-        let (bonded, pinned) = (bonded_connections(&lab), connections(&lab, 2));
-        assert_eq!(pinned.each_ref().map(|one| one.wan), [2, 2]);
-        assert_eq!(agent.status().races, 0);
-        let raced = connections(&lab, 3);
-        assert_eq!(agent.status().races, 2);
-        exchange(bonded.iter().chain(&pinned).chain(&raced));
-        for (server, outcome) in [(1, "bonded"), (2, "placed"), (3, "raced")] {
-            assert_eq!(explain(&agent, servers(server)[1])["outcome"], outcome);
+    let (bonded, pinned) = (bonded_connections(&lab), connections(&lab, 2));
+    assert_eq!(pinned.each_ref().map(|one| one.wan), [2, 2]);
+    assert_eq!(agent.status().races, 0);
+    let raced = connections(&lab, 3);
+    assert_eq!(agent.status().races, 2);
+    exchange(bonded.iter().chain(&pinned).chain(&raced));
+    for (server, outcome) in [(1, "bonded"), (2, "placed"), (3, "raced")] {
+        assert_eq!(explain(&agent, servers(server)[1])["outcome"], outcome);
+    }
+    let flow = agent.flow_from(bonded[0].source()).unwrap();
+    assert!(flow.bonded && (&*flow.wan, &*flow.state) == ("bond", "established"));
+    assert!(!agent.flow_from(raced[0].source()).unwrap().bonded);
+
+    for family in Family::BOTH {
+        let own = lab.connect_from(&lab.router, 0, &lab.listen(family));
+        assert_eq!(own.wan, BY_HUB);
+        own.exchange(20_000);
+
+        let hub = addresses::hub(family);
+        if family == Family::V4 {
+            let listener = lab.hub().enter(|| TcpListener::bind((hub, 0))).unwrap();
+            assert_ne!(lab.connect_from(lab.client(), 0, &listener).wan, BY_HUB);
+            assert_eq!(explain(&agent, hub)["outcome"], "raced");
         }
-        let flow = agent.flow_from(bonded[0].source()).unwrap();
-        assert!(flow.bonded && (&*flow.wan, &*flow.state) == ("bond", "established"));
-        assert!(!agent.flow_from(raced[0].source()).unwrap().bonded);
-
-        for family in Family::BOTH {
-            let own = lab.connect_from(&lab.router, 0, &lab.listen(family));
-            assert_eq!(own.wan, BY_HUB);
-            own.exchange(20_000);
-
-            let hub = addresses::hub(family);
-            if family == Family::V4 {
-                let listener = lab.hub().enter(|| TcpListener::bind((hub, 0))).unwrap();
-                assert_ne!(lab.connect_from(lab.client(), 0, &listener).wan, BY_HUB);
-                assert_eq!(explain(&agent, hub)["outcome"], "raced");
-            }
-            let server = addresses::server(family);
-            lab.client()
-                .run(&format!("ping -c 1 -w 20 -s 4000 {server}"));
-            assert_refusal_reaches_the_server(&lab, family);
-        }
-    });
+        let server = addresses::server(family);
+        lab.client()
+            .run(&format!("ping -c 1 -w 20 -s 4000 {server}"));
+        assert_refusal_reaches_the_server(&lab, family);
+    }
 }
 
 /// The client closes its socket, and answers the server's next datagram with an ICMP error.
@@ -109,159 +107,151 @@ fn assert_refusal_reaches_the_server(lab: &Lab, family: Family) {
 
 #[test]
 fn without_the_hub_flows_race_or_are_dropped_and_connections_keep_their_choice() {
-    despite_stalls(|| {
-        let lab = site();
-        let rules = rules_for(2, "via = 'bond'\nfallback = 'drop'") + BOND_ALL;
-        let agent = lab.start_agent_with_config(&lab.bond_config("", &rules));
-        let raced = connections(&lab, 1);
-        assert!(raced.iter().all(|one| one.wan != BY_HUB));
-        let listener = lab.listen_on(servers(2)[0]);
-        let confined = std::thread::scope(|scope| {
-            let waiting = scope.spawn(|| lab.connect_from(lab.client(), 0, &listener));
-            wait_until("a drop", || agent.status().drops["bond_down"] > 0);
-            assert_eq!(explain(&agent, servers(2)[0])["outcome"], "dropped");
-            (lab.start_hub(), waiting.join().unwrap())
-        });
-        let (mut hub, confined) = confined;
-        assert_eq!(confined.wan, BY_HUB);
-        agent.await_bond();
-        let bonded = bonded_connections(&lab);
-        let calls = servers(1).map(|server| lab.call(server));
-        await_bonded(&calls);
-        exchange(&raced);
-        offload(&agent, &raced[0]);
-
-        hub.terminate();
-        await_outage(&agent);
-        for call in &calls {
-            wait_until("the call to take a link", || {
-                lab.wan_of(*call.route().last().unwrap()) != BY_HUB
-            });
-        }
-        assert_ne!(lab.download(Family::V6, 1000).wan, BY_HUB);
-
-        let _hub = lab.start_hub();
-        await_bonded(&calls);
-        exchange(raced.iter().chain(&bonded));
+    let lab = site();
+    let rules = rules_for(2, "via = 'bond'\nfallback = 'drop'") + BOND_ALL;
+    let agent = lab.start_agent_with_config(&lab.bond_config("", &rules));
+    let raced = connections(&lab, 1);
+    assert!(raced.iter().all(|one| one.wan != BY_HUB));
+    let listener = lab.listen_on(servers(2)[0]);
+    let confined = std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| lab.connect_from(lab.client(), 0, &listener));
+        wait_until("a drop", || agent.status().drops["bond_down"] > 0);
+        assert_eq!(explain(&agent, servers(2)[0])["outcome"], "dropped");
+        (lab.start_hub(), waiting.join().unwrap())
     });
+    let (mut hub, confined) = confined;
+    assert_eq!(confined.wan, BY_HUB);
+    agent.await_bond();
+    let bonded = bonded_connections(&lab);
+    let calls = servers(1).map(|server| lab.call(server));
+    await_bonded(&calls);
+    exchange(&raced);
+    offload(&agent, &raced[0]);
+
+    hub.terminate();
+    await_outage(&agent);
+    for call in &calls {
+        wait_until("the call to take a link", || {
+            lab.wan_of(*call.route().last().unwrap()) != BY_HUB
+        });
+    }
+    assert_ne!(lab.download(Family::V6, 1000).wan, BY_HUB);
+
+    let _hub = lab.start_hub();
+    await_bonded(&calls);
+    exchange(raced.iter().chain(&bonded));
 }
 
 #[test]
 fn bonded_flows_outlast_an_outage_of_all_links_and_the_agents_death() {
-    despite_stalls(|| {
-        let lab = site();
-        let _hub = lab.start_hub();
-        let mut agent = lab.start_bonded_agent("", BOND_ALL);
-        let bonded = bonded_connections(&lab);
-        let calls = servers(1).map(|server| lab.call(server));
-        await_bonded(&calls);
+    let lab = site();
+    let _hub = lab.start_hub();
+    let mut agent = lab.start_bonded_agent("", BOND_ALL);
+    let bonded = bonded_connections(&lab);
+    let calls = servers(1).map(|server| lab.call(server));
+    await_bonded(&calls);
 
-        lab.wans.iter().for_each(|wan| wan.cut());
-        await_outage(&agent);
-        std::thread::scope(|scope| {
-            scope.spawn(|| exchange(&bonded));
-            wait_until("the client to try again", || {
-                lab.client().counter("Tcp", "RetransSegs") > 0
-            });
-            lab.wans.iter().for_each(|wan| wan.mend());
+    lab.wans.iter().for_each(|wan| wan.cut());
+    await_outage(&agent);
+    std::thread::scope(|scope| {
+        scope.spawn(|| exchange(&bonded));
+        wait_until("the client to try again", || {
+            lab.client().counter("Tcp", "RetransSegs") > 0
         });
-        await_bonded(&calls);
-
-        agent.kill();
-        wait_until("the calls to take a link", || {
-            (calls.iter()).all(|call| lab.wan_of(*call.route().last().unwrap()) != BY_HUB)
-        });
-        assert_ne!(lab.download(Family::V4, 1000).wan, BY_HUB);
-        let agent = std::thread::scope(|scope| {
-            scope.spawn(|| exchange(&bonded));
-            lab.start_bonded_agent("", BOND_ALL)
-        });
-        await_bonded(&calls);
-        assert_eq!(agent.status().drops["no_flow"], 0);
+        lab.wans.iter().for_each(|wan| wan.mend());
     });
+    await_bonded(&calls);
+
+    agent.kill();
+    wait_until("the calls to take a link", || {
+        (calls.iter()).all(|call| lab.wan_of(*call.route().last().unwrap()) != BY_HUB)
+    });
+    assert_ne!(lab.download(Family::V4, 1000).wan, BY_HUB);
+    let agent = std::thread::scope(|scope| {
+        scope.spawn(|| exchange(&bonded));
+        lab.start_bonded_agent("", BOND_ALL)
+    });
+    await_bonded(&calls);
+    assert_eq!(agent.status().drops["no_flow"], 0);
 }
 
 #[test]
 fn a_reload_starts_restarts_and_stops_the_bond_only_as_needed() {
-    despite_stalls(|| {
-        let lab = site();
-        let _hub = lab.start_hub();
-        let agent = lab.start_agent_with_config("");
-        assert!(agent.status().bond.is_none());
-        let starts = || agent.log().matches("bonding as").count();
+    let lab = site();
+    let _hub = lab.start_hub();
+    let agent = lab.start_agent_with_config("");
+    assert!(agent.status().bond.is_none());
+    let starts = || agent.log().matches("bonding as").count();
 
-        let config = lab.bond_config("", BOND_ALL);
-        reload(&lab, &agent, &config);
-        agent.await_bond();
-        let bonded = bonded_connections(&lab);
+    let config = lab.bond_config("", ONLY_BOND);
+    reload(&lab, &agent, &config);
+    agent.await_bond();
+    let bonded = bonded_connections(&lab);
 
-        reload(&lab, &agent, &lab.bond_config("scheduler = 'htmt'", ""));
-        assert_ne!(lab.connect(Family::V4).wan, BY_HUB);
-        lab.write_config(&config.replace(agent::KEY_FILE, "/run/absent"));
-        let refusal = lab.router.synrace("reload");
-        assert!(refusal.stderr.contains("does not exist"), "{refusal:?}");
-        exchange(&bonded);
-        assert_eq!(starts(), 1);
+    reload(&lab, &agent, &lab.bond_config("scheduler = 'htmt'", ""));
+    assert_ne!(lab.connect(Family::V4).wan, BY_HUB);
+    lab.write_config(&config.replace(agent::KEY_FILE, "/run/absent"));
+    let refusal = lab.router.synrace("reload");
+    assert!(refusal.stderr.contains("does not exist"), "{refusal:?}");
+    exchange(&bonded);
+    assert_eq!(starts(), 1);
 
-        reload(
-            &lab,
-            &agent,
-            &lab.bond_config("scheduler = 'lowrtt'", BOND_ALL),
-        );
-        agent.await_bond();
-        assert_eq!(agent.bond().scheduler.as_deref(), Some("lowrtt"));
-        assert_eq!(starts(), 2);
-        exchange(&bonded);
+    reload(
+        &lab,
+        &agent,
+        &lab.bond_config("scheduler = 'lowrtt'", ONLY_BOND),
+    );
+    agent.await_bond();
+    assert_eq!(agent.bond().scheduler.as_deref(), Some("lowrtt"));
+    assert_eq!(starts(), 2);
+    exchange(&bonded);
 
-        reload(&lab, &agent, "");
-        assert!(agent.status().bond.is_none());
-        assert!(agent.flows().iter().all(|flow| !flow.bonded));
-        assert!(!lab.router.try_run("ip link show synrace0").succeeded());
-        std::io::Write::write_all(&mut &bonded[0].client, b"?").unwrap();
-        assert_reset(&bonded[0]);
-    });
+    reload(&lab, &agent, "");
+    assert!(agent.status().bond.is_none());
+    assert!(agent.flows().iter().all(|flow| !flow.bonded));
+    assert!(!lab.router.try_run("ip link show synrace0").succeeded());
+    std::io::Write::write_all(&mut &bonded[0].client, b"?").unwrap();
+    assert_reset(&bonded[0]);
 }
 
 #[test]
 fn the_device_is_quiet_is_repaired_and_goes_with_down_or_a_failed_start() {
-    despite_stalls(|| {
-        let lab = site();
-        let (router, _hub) = (&lab.router, lab.start_hub());
-        let config = lab.write_config(&lab.bond_config("", BOND_ALL));
-        let before = Snapshot::of(router);
-        // The routes, which come after the device, need this.
-        router.set_sysctl("net.ipv6.conf.lo.disable_ipv6", 1);
-        let failed = router.synrace(&format!("run --config {config}"));
-        assert!(failed.stderr.contains("bonding as"), "{failed:?}");
-        router.set_sysctl("net.ipv6.conf.lo.disable_ipv6", 0);
-        before.assert_unchanged(router, "a failed start");
+    let lab = site();
+    let (router, _hub) = (&lab.router, lab.start_hub());
+    let config = lab.write_config(&lab.bond_config("", BOND_ALL));
+    let before = Snapshot::of(router);
+    // The routes, which come after the device, need this.
+    router.set_sysctl("net.ipv6.conf.lo.disable_ipv6", 1);
+    let failed = router.synrace(&format!("run --config {config}"));
+    assert!(failed.stderr.contains("bonding as"), "{failed:?}");
+    router.set_sysctl("net.ipv6.conf.lo.disable_ipv6", 0);
+    before.assert_unchanged(router, "a failed start");
 
-        let mut agent = lab.start_bonded_agent("", BOND_ALL);
-        let shown: Value = serde_json::from_str(&router.run("ip -j link show synrace0")).unwrap();
-        assert_eq!(shown[0]["qdisc"], "noqueue");
-        let bonded = bonded_connections(&lab);
-        for damage in ["set synrace0 down", "set synrace0 mtu 1280", "del synrace0"] {
-            let sent = router.run("cat /proc/net/dev_snmp6/synrace0");
-            let icmp = sent.lines().find(|line| line.starts_with("Icmp6OutMsgs"));
-            assert!(icmp.unwrap().ends_with("\t0"), "{sent}");
-            router.ip(&format!("link {damage}"));
-            wait_until("the repair", || {
-                (router.try_run("ip link show synrace0 up").stdout).contains("mtu 9000")
-            });
-            exchange(&bonded);
-        }
-        router.ip("route add default dev synrace0 metric 9999");
-        agent.order("reload");
-        assert_eq!(agent.status().links.len(), 2);
+    let mut agent = lab.start_bonded_agent("", BOND_ALL);
+    let shown: Value = serde_json::from_str(&router.run("ip -j link show synrace0")).unwrap();
+    assert_eq!(shown[0]["qdisc"], "noqueue");
+    let bonded = bonded_connections(&lab);
+    for damage in ["set synrace0 down", "set synrace0 mtu 1280", "del synrace0"] {
+        let sent = router.run("cat /proc/net/dev_snmp6/synrace0");
+        let icmp = sent.lines().find(|line| line.starts_with("Icmp6OutMsgs"));
+        assert!(icmp.unwrap().ends_with("\t0"), "{sent}");
+        router.ip(&format!("link {damage}"));
+        wait_until("the repair", || {
+            (router.try_run("ip link show synrace0 up").stdout).contains("mtu 9000")
+        });
+        exchange(&bonded);
+    }
+    router.ip("route add default dev synrace0 metric 9999");
+    agent.order("reload");
+    assert_eq!(agent.status().links.len(), 2);
 
-        let calls = servers(1).map(|server| lab.call(server));
-        await_bonded(&calls);
-        agent.down();
-        before.assert_unchanged(router, "down");
-        for (call, family) in calls.iter().zip(Family::BOTH) {
-            call.await_echo_as(lab.wan(1).address(family));
-        }
-    });
+    let calls = servers(1).map(|server| lab.call(server));
+    await_bonded(&calls);
+    agent.down();
+    before.assert_unchanged(router, "down");
+    for (call, family) in calls.iter().zip(Family::BOTH) {
+        call.await_echo_as(lab.wan(1).address(family));
+    }
 }
 
 #[test]
@@ -306,74 +296,70 @@ fn status_top_metrics_and_check_show_the_subtunnels_and_their_ranks() {
 
 #[test]
 fn a_site_has_the_hubs_other_family_while_the_bond_is_up() {
-    despite_stalls(|| {
-        for (own, borrowed) in [(Family::V4, Family::V6), (Family::V6, Family::V4)] {
-            let links = [Link::tap(ms(4)), Link::tun(ms(8))].map(|link| link.only(own));
-            let lab = sites::site(links).build();
-            let mut hub = lab.start_hub();
-            let keys = format!("hub = '{}'", addresses::hub_socket(own));
-            let agent = lab.start_bonded_agent(&keys, BOND_ALL);
-            let outcome = || explain(&agent, addresses::server(borrowed))["outcome"].clone();
-            wait_until("a route", || outcome() == "bonded");
-            assert_eq!(lab.download(borrowed, 100_000).wan, BY_HUB);
-            lab.router.ip("link set wan1 down");
-            agent.order("reload");
-            assert_eq!(lab.download(borrowed, 100_000).wan, BY_HUB);
-            hub.terminate();
-            wait_until("the route to go", || outcome() == "unroutable");
-        }
-    });
+    for (own, borrowed) in [(Family::V4, Family::V6), (Family::V6, Family::V4)] {
+        let links = [Link::tap(ms(4)), Link::tun(ms(8))].map(|link| link.only(own));
+        let lab = sites::site(links).build();
+        let mut hub = lab.start_hub();
+        let keys = format!("hub = '{}'", addresses::hub_socket(own));
+        let agent = lab.start_bonded_agent(&keys, BOND_ALL);
+        let outcome = || explain(&agent, addresses::server(borrowed))["outcome"].clone();
+        wait_until("a route", || outcome() == "bonded");
+        assert_eq!(lab.download(borrowed, 100_000).wan, BY_HUB);
+        lab.router.ip("link set wan1 down");
+        agent.order("reload");
+        assert_eq!(lab.download(borrowed, 100_000).wan, BY_HUB);
+        hub.terminate();
+        wait_until("the route to go", || outcome() == "unroutable");
+    }
 }
 
 #[test]
 fn each_class_in_use_has_a_device_and_a_flow_outlives_its_own() {
-    despite_stalls(|| {
-        let lab = site();
-        let _hub = lab.start_hub();
-        let classes = [
-            "priority = 'high'",
-            "replicate = true",
-            "priority = 'high'\nreplicate = true",
-        ];
-        let rule = |(server, keys)| rules_for(server, &format!("via = 'bond'\n{keys}"));
-        let rules: String = (1..).zip(classes).map(rule).collect();
-        let mut agent = lab.start_bonded_agent("", &(rules + BOND_ALL));
-        let devices = || {
-            let shown = lab.router.run("ip -j -s link show type tun");
-            let shown: Vec<Value> = serde_json::from_str(&shown).unwrap();
-            let sent = |device: &Value| {
-                let class: u8 = device["ifname"]
-                    .as_str()?
-                    .strip_prefix("synrace")?
-                    .parse()
-                    .ok()?;
-                Some((class, device["stats64"]["tx"]["bytes"].as_u64()? > 20_000))
-            };
-            shown.iter().filter_map(sent).collect::<Vec<_>>()
+    let lab = site();
+    let _hub = lab.start_hub();
+    let classes = [
+        "priority = 'high'",
+        "replicate = true",
+        "priority = 'high'\nreplicate = true",
+    ];
+    let rule = |(server, keys)| rules_for(server, &format!("via = 'bond'\n{keys}"));
+    let rules: String = (1..).zip(classes).map(rule).collect();
+    let mut agent = lab.start_bonded_agent("", &(rules + ONLY_BOND));
+    let devices = || {
+        let shown = lab.router.run("ip -j -s link show type tun");
+        let shown: Vec<Value> = serde_json::from_str(&shown).unwrap();
+        let sent = |device: &Value| {
+            let class: u8 = device["ifname"]
+                .as_str()?
+                .strip_prefix("synrace")?
+                .parse()
+                .ok()?;
+            Some((class, device["stats64"]["tx"]["bytes"].as_u64()? > 20_000))
         };
-        let open = [1, 2, 3].map(|server| {
-            let both = connections(&lab, server);
-            exchange(&both);
-            let used: Vec<_> = (0..4)
-                .map(|class| (class, (1..=server).contains(&class)))
-                .collect();
-            assert_eq!(devices(), used);
-            both
-        });
-        let reason = &explain(&agent, servers(3)[0])["reason"];
-        assert!(
-            reason
-                .as_str()
-                .unwrap()
-                .ends_with("with high priority, replicated")
-        );
-
-        reload(&lab, &agent, &lab.bond_config("", &rule((2, classes[1]))));
-        exchange(open.iter().flatten());
-        assert_eq!(devices(), [(0, true), (2, true)]);
-        agent.down();
-        assert_eq!(devices(), []);
+        shown.iter().filter_map(sent).collect::<Vec<_>>()
+    };
+    let open = [1, 2, 3].map(|server| {
+        let both = connections(&lab, server);
+        exchange(&both);
+        let used: Vec<_> = (0..4)
+            .map(|class| (class, (1..=server).contains(&class)))
+            .collect();
+        assert_eq!(devices(), used);
+        both
     });
+    let reason = &explain(&agent, servers(3)[0])["reason"];
+    assert!(
+        reason
+            .as_str()
+            .unwrap()
+            .ends_with("with high priority, replicated")
+    );
+
+    reload(&lab, &agent, &lab.bond_config("", &rule((2, classes[1]))));
+    exchange(open.iter().flatten());
+    assert_eq!(devices(), [(0, true), (2, true)]);
+    agent.down();
+    assert_eq!(devices(), []);
 }
 
 #[test]
@@ -395,7 +381,7 @@ fn a_proxys_streams_are_shown_and_the_next_agent_resets_the_idle_ones() {
     );
 
     agent.kill();
-    let _agent = lab.start_bonded_agent("mode = 'proxy'", sites::ONLY_BOND);
+    let _agent = lab.start_bonded_agent("mode = 'proxy'", ONLY_BOND);
     idle.iter().for_each(assert_reset);
     bonded_connections(&lab);
 }

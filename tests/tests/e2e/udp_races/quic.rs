@@ -4,7 +4,7 @@ use std::thread;
 
 use nix::sys::signal::Signal;
 use synrace_lab::addresses::server;
-use synrace_lab::{Agent, Family, Lab, Link, Site, despite_stalls, ms, wait_until};
+use synrace_lab::{Agent, Family, Lab, Link, Site, ms, wait_until};
 
 use super::quic_programs::{Client, Kind, Server};
 use super::{drops, filter_at_isp, races, unwanted_datagrams, wins};
@@ -47,26 +47,24 @@ fn start_second_server(lab: &Lab, wan: u8) -> Server {
 
 #[test]
 fn the_quicker_link_keeps_the_flow() {
-    despite_stalls(|| {
-        for kind in [Kind::Ngtcp2, Kind::QuicGo] {
-            let lab = slow_and_fast().usual_firewall().build();
-            let _server = Server::start(&lab.server, kind, 443);
-            let agent = lab.start_agent_with_config(EVERY_FLOW_RACES);
-            let mut loser = lab.wan(1).capture();
-            for family in Family::BOTH {
-                fetch(&lab, family);
-                fetch_with_long_hello(&lab, family);
-            }
-            wait_until("the loser's copies", || {
-                loser.count(|packet| packet.destination.port() == 443) >= 6
-            });
-            assert_eq!((races(&agent, "quic"), wins(&agent, "quic")), (4, [0, 4]));
-            assert_eq!(links_of_udp_flows(&agent), ["wan2"; 4], "{kind:?}");
-            assert_eq!(unwanted_datagrams(&lab.router), 0);
-            let status = agent.status();
-            assert_eq!((status.races, &*status.link(1).state), (0, "up"));
+    for kind in [Kind::Ngtcp2, Kind::QuicGo] {
+        let lab = slow_and_fast().usual_firewall().build();
+        let _server = Server::start(&lab.server, kind, 443);
+        let agent = lab.start_agent_with_config(EVERY_FLOW_RACES);
+        let mut loser = lab.wan(1).capture();
+        for family in Family::BOTH {
+            fetch(&lab, family);
+            fetch_with_long_hello(&lab, family);
         }
-    });
+        wait_until("the loser's copies", || {
+            loser.count(|packet| packet.destination.port() == 443) >= 6
+        });
+        assert_eq!((races(&agent, "quic"), wins(&agent, "quic")), (4, [0, 4]));
+        assert_eq!(links_of_udp_flows(&agent), ["wan2"; 4], "{kind:?}");
+        assert_eq!(unwanted_datagrams(&lab.router), 0);
+        let status = agent.status();
+        assert_eq!((status.races, &*status.link(1).state), (0, "up"));
+    }
 }
 
 #[test]
