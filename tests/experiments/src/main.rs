@@ -4,7 +4,10 @@
 mod bonding;
 mod chart;
 mod contender;
+mod driver;
 mod figures;
+mod job;
+mod options;
 mod plot;
 mod pool;
 mod report;
@@ -12,130 +15,44 @@ mod results;
 mod run;
 mod scenario;
 mod scenarios;
-mod stage;
 mod traffic;
 mod verdict;
 
-use std::collections::BTreeSet;
-use std::fmt::Display;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use clap::{Parser, ValueEnum};
-use synrace_testbed::{Carrier, Recording, trace_names};
+use clap::{CommandFactory, FromArgMatches};
+use synrace_testbed::{Recording, trace_names};
 
-use contender::Contender;
+use job::Job;
+use options::Options;
 use results::{Results, Run};
-use run::Job;
 use scenario::Scenario;
 
 const PUBLISHED: &str = "docs/plots";
 const TABLES: &str = "results.md";
 
-/// Runs the scenarios, writes CSV, plots and tables, and judges `adaptive` by its targets
-#[derive(Parser)]
-#[command(bin_name = "cargo xtask experiment")]
-struct Options {
-    /// The scenarios to run; all by default
-    #[arg(value_parser = scenario_names())]
-    names: Vec<String>,
-    /// How often each contender runs, with one seed after another
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
-    repeats: u16,
-    /// The seed of the first repeat
-    #[arg(long, default_value_t = 1)]
-    seed: u32,
-    /// Run only these contenders, and keep the others' saved results
-    #[arg(long, value_delimiter = ',', value_name = "CONTENDERS", value_parser = contender_names())]
-    only: Vec<String>,
-    /// Run nothing, and report on the saved results
-    #[arg(long, conflicts_with = "only")]
-    saved: bool,
-    /// Where results are kept
-    #[arg(long, default_value = "target/experiments", value_name = "FOLDER")]
-    output: PathBuf,
-    /// A link's download trace for `traces` and `boost`, given twice; a .up file beside it serves uploads
-    #[arg(long = "trace", value_name = "FILE")]
-    traces: Vec<PathBuf>,
-    /// The Mbit/s that the labs running side by side may add up to; 1 runs one lab at a time
-    #[arg(long, default_value_t = pool::default_budget())]
-    budget: u32,
-    /// Also copy the plots and tables to docs/plots/
-    #[arg(long)]
-    publish: bool,
-    /// Makes this process one run of the pool
-    #[arg(long, hide = true)]
-    job: Option<String>,
-    #[arg(long, hide = true)]
-    bonding_job: Option<String>,
-}
-
-fn scenario_names() -> PossibleValuesParser {
-    let value = |scenario: &Scenario| PossibleValue::new(scenario.name).help(scenario.title);
-    let studies = bonding::STUDIES.map(|study| PossibleValue::new(study.name).help(study.title));
-    PossibleValuesParser::new(scenarios::ALL.map(value).into_iter().chain(studies))
-}
-
-fn contender_names() -> PossibleValuesParser {
-    let racing = Contender::value_variants().iter().map(ToString::to_string);
-    let bonding = Carrier::value_variants().iter().map(ToString::to_string);
-    let names: BTreeSet<_> = racing.chain(bonding).collect();
-    PossibleValuesParser::new(names.into_iter().map(|name| &*name.leak()))
-}
-
-impl Options {
-    fn wants(&self, scenario: &str) -> bool {
-        self.names.is_empty() || self.names.iter().any(|name| name == scenario)
-    }
-
-    /// The saved results of the other contenders stay.
-    fn runs(&self, contender: impl Display) -> bool {
-        self.only.is_empty() || self.only.contains(&contender.to_string())
-    }
-
-    fn seeds(&self) -> impl Iterator<Item = u64> {
-        (u64::from(self.seed)..).take(self.repeats.into())
-    }
-
-    fn jobs(&self) -> Vec<Job> {
-        let mut jobs = Vec::new();
-        for seed in self.seeds() {
-            for scenario in scenarios::ALL
-                .into_iter()
-                .filter(|one| self.wants(one.name))
-            {
-                let contenders = scenario
-                    .contenders()
-                    .into_iter()
-                    .filter(|one| self.runs(one));
-                jobs.extend(contenders.map(|contender| Job {
-                    scenario: scenario.name.into(),
-                    contender,
-                    seed,
-                    traces: if scenario.takes_traces {
-                        self.traces.clone()
-                    } else {
-                        Vec::new()
-                    },
-                }));
-            }
-        }
-        jobs
-    }
-}
-
 fn main() -> ExitCode {
-    match perform(&Options::parse()) {
+    let command = Options::command().mut_arg("names", |names| names.value_parser(scenario_names()));
+    let options =
+        Options::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
+    match perform(&options) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("experiment: {error:#}");
             ExitCode::FAILURE
         }
     }
+}
+
+fn scenario_names() -> PossibleValuesParser {
+    let value = |scenario: &Scenario| PossibleValue::new(scenario.name).help(scenario.title);
+    let studies = bonding::STUDIES.map(|study| PossibleValue::new(study.name).help(study.title));
+    PossibleValuesParser::new(scenarios::ALL.map(value).into_iter().chain(studies))
 }
 
 /// A missed target is a result; only a run that could not be made is an error.
@@ -157,7 +74,7 @@ fn perform(options: &Options) -> Result<()> {
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let mut failures = 0;
     if !options.saved {
-        let (racing, bonding) = (options.jobs(), bonding::jobs(options));
+        let (racing, bonding) = (jobs(options), bonding::jobs(options));
         ensure!(
             racing.len() + bonding.len() > 0,
             "those scenarios have no such contender; leave out --only"
@@ -180,6 +97,32 @@ fn perform(options: &Options) -> Result<()> {
         "{failures} runs failed; their messages are above"
     );
     Ok(())
+}
+
+fn jobs(options: &Options) -> Vec<Job> {
+    let mut jobs = Vec::new();
+    for seed in options.seeds() {
+        for scenario in scenarios::ALL
+            .into_iter()
+            .filter(|one| options.wants(one.name))
+        {
+            let contenders = scenario
+                .contenders()
+                .into_iter()
+                .filter(|one| options.runs(one));
+            jobs.extend(contenders.map(|contender| Job {
+                scenario: scenario.name.into(),
+                contender,
+                seed,
+                traces: if scenario.takes_traces {
+                    options.traces.clone()
+                } else {
+                    Vec::new()
+                },
+            }));
+        }
+    }
+    jobs
 }
 
 /// Returns how many runs failed.

@@ -32,7 +32,7 @@ pub trait Task: Serialize + Send + 'static {
     fn summary(&self, outcome: &Self::Outcome) -> String;
 }
 
-enum News<T: Task> {
+enum Event<T: Task> {
     Built,
     Ended {
         job: T,
@@ -58,7 +58,7 @@ pub fn run<T: Task>(
         .into_iter()
         .map(with_load)
         .collect::<Result<Vec<_>>>()?;
-    let (sender, news) = mpsc::channel();
+    let (sender, events) = mpsc::channel();
     let (mut running, mut spent, mut building, mut failures) = (0, 0, false, 0);
     while progress.ended < progress.total {
         // One lab is built at a time, since that takes a whole core.
@@ -69,13 +69,13 @@ pub fn run<T: Task>(
             (running, spent, building) = (running + 1, spent + load, true);
             thread::spawn(move || {
                 let outcome = supervise(&job, &sender);
-                let _ = sender.send(News::Ended { job, load, outcome });
+                let _ = sender.send(Event::Ended { job, load, outcome });
             });
         }
         progress.show_status(running);
-        match news.recv_timeout(Duration::from_secs(1)) {
-            Ok(News::Built) => building = false,
-            Ok(News::Ended { job, load, outcome }) => {
+        match events.recv_timeout(Duration::from_secs(1)) {
+            Ok(Event::Built) => building = false,
+            Ok(Event::Ended { job, load, outcome }) => {
                 (running, spent) = (running - 1, spent - load);
                 progress.show_end(&job, &outcome);
                 match outcome {
@@ -89,8 +89,8 @@ pub fn run<T: Task>(
     Ok(failures)
 }
 
-/// Tells of [`News::Built`] exactly once, whatever becomes of the run.
-fn supervise<T: Task>(job: &T, sender: &Sender<News<T>>) -> Result<T::Outcome> {
+/// Tells of [`Event::Built`] exactly once, whatever becomes of the run.
+fn supervise<T: Task>(job: &T, sender: &Sender<Event<T>>) -> Result<T::Outcome> {
     let start = || -> Result<_> {
         // This path outlives a rebuild of the program.
         let mut child = Command::new("/proc/self/exe")
@@ -102,7 +102,7 @@ fn supervise<T: Task>(job: &T, sender: &Sender<News<T>>) -> Result<T::Outcome> {
         Ok((child, output))
     };
     let started = start();
-    let _ = sender.send(News::Built);
+    let _ = sender.send(Event::Built);
     let (mut child, output) = started?;
     let outcome = serde_json::from_reader(output);
     let status = child.wait()?;

@@ -74,7 +74,7 @@ impl Report {
         self.unfaithful_runs += results
             .runs
             .iter()
-            .filter(|run| !run.strain().is_faithful())
+            .filter(|run| !run.machine_load().is_faithful())
             .count();
         for verdict in verdicts(scenario, results) {
             let whole_run = verdict.whole_run.map_or("not run".into(), judged);

@@ -46,7 +46,7 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn strain(&self) -> MachineLoad {
+    pub fn machine_load(&self) -> MachineLoad {
         MachineLoad {
             cpu_percent: self.cpu_percent,
             late_frames_percent: self.late_frames_percent,

@@ -4,29 +4,19 @@
 //! labs in the same process.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
 use synrace_lab::addresses::SERVER_ADDRESSES;
 use synrace_lab::{Family, Lab, Site, ms};
 use synrace_testbed::{CpuMeter, Line, favour_measuring, mean, trace_names};
 
-use super::contender::Contender;
+use super::driver::{self, Driver};
+use super::job::Job;
 use super::pool::Task;
 use super::results::{Outcome, Run};
 use super::scenario::Scenario;
-use super::stage::{self, Stage};
 use super::{scenarios, traffic};
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Job {
-    pub scenario: String,
-    pub contender: Contender,
-    pub seed: u64,
-    pub traces: Vec<PathBuf>,
-}
 
 impl Task for Job {
     type Outcome = Outcome;
@@ -45,7 +35,7 @@ impl Task for Job {
 
     fn summary(&self, Outcome { run, transfers }: &Outcome) -> String {
         let seconds = mean(transfers.iter().map(|transfer| transfer.seconds));
-        format!("{seconds:.3} s a transfer; {}", run.strain())
+        format!("{seconds:.3} s a transfer; {}", run.machine_load())
     }
 }
 
@@ -60,8 +50,8 @@ pub fn perform(job: &Job) -> Result<()> {
 
     lab.emulator.take_lateness();
     let (cpu, began) = (CpuMeter::start()?, Instant::now());
-    let stage = Stage::new(&lab, job);
-    (scenario.play)(&stage);
+    let driver = Driver::new(&lab, job);
+    (scenario.script)(&driver);
     let lateness = lab.emulator.take_lateness();
     ensure!(agent.is_running(), "the agent ended:\n{}", agent.log());
 
@@ -78,7 +68,7 @@ pub fn perform(job: &Job) -> Result<()> {
         mean_lateness_ms: rounded(1e3 * lateness.total.as_secs_f64() / frames),
         worst_lateness_ms: rounded(1e3 * lateness.worst.as_secs_f64()),
     };
-    let transfers = stage.into_transfers();
+    let transfers = driver.into_transfers();
     println!("{}", serde_json::to_string(&Outcome { run, transfers })?);
     Ok(())
 }
@@ -96,7 +86,7 @@ fn build_lab(scenario: &Scenario, seed: u64) -> Lab {
     for number in SERVER_ADDRESSES + 1..=scenario.clients {
         lab.server.ip(&format!(
             "address add {} dev lo\n",
-            stage::destination(number)
+            driver::destination(number)
         ));
     }
     // Or one transfer's window and RTT would shape the next, even on another link.

@@ -3,7 +3,10 @@
 use synrace_testbed::Line;
 
 use super::contender::Contender;
-use super::stage::Stage;
+use super::driver::Driver;
+
+pub const KB: u64 = 1000;
+pub const MB: u64 = 1000 * KB;
 
 pub struct Scenario {
     pub name: &'static str,
@@ -19,7 +22,7 @@ pub struct Scenario {
     /// Roughly what one lab carries, in Mbit/s, which decides how many run side by side.
     pub load: u32,
     pub takes_traces: bool,
-    pub play: fn(&Stage),
+    pub script: fn(&Driver),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,7 +55,7 @@ impl Scenario {
         learning_rounds: 6,
         load: 12,
         takes_traces: false,
-        play: |_| (),
+        script: |_| (),
     };
 
     pub fn contenders(&self) -> Vec<Contender> {

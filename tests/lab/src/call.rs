@@ -24,7 +24,7 @@ pub struct Call {
     /// The client's own address and port.
     pub source: SocketAddr,
     echoes: Arc<Mutex<Vec<Echo>>>,
-    speaker: Repeating,
+    sender: Repeating,
     _listeners: [Repeating; 2],
 }
 
@@ -39,30 +39,30 @@ impl Lab {
         let echoes = Arc::new(Mutex::new(Vec::new()));
 
         // Sending and receiving may fail while a link is down; that shows as a missing echo.
-        let answerer = Repeating::start(move |_| {
+        let echo_server = Repeating::start(move |_| {
             let mut number = [0; 8];
             if let Ok((_, peer)) = server.recv_from(&mut number) {
                 let echo = format!("{} {}", u64::from_be_bytes(number), peer.ip());
                 let _ = server.send_to(echo.as_bytes(), peer);
             }
         });
-        let (ear, heard) = (Arc::clone(&client), Arc::clone(&echoes));
+        let (socket, heard) = (Arc::clone(&client), Arc::clone(&echoes));
         let listener = Repeating::start(move |_| {
             let mut buffer = [0; 100];
-            if let Ok(length) = ear.recv(&mut buffer) {
+            if let Ok(length) = socket.recv(&mut buffer) {
                 let echo = parse(&buffer[..length]).expect("the echo is undamaged");
                 heard.lock().expect("no thread has failed").push(echo);
             }
         });
-        let speaker = Repeating::start(move |number| {
+        let sender = Repeating::start(move |number| {
             let _ = client.send(&number.to_be_bytes());
             sleep(INTERVAL);
         });
         Call {
             source,
             echoes,
-            speaker,
-            _listeners: [answerer, listener],
+            sender,
+            _listeners: [echo_server, listener],
         }
     }
 }
@@ -75,7 +75,7 @@ impl Call {
     /// Waits until datagrams that are sent from now on come back, and the server sees `address`.
     #[track_caller]
     pub fn await_echo_as(&self, address: IpAddr) {
-        let sent = self.speaker.rounds();
+        let sent = self.sender.rounds();
         wait_until(&format!("the call to be heard as {address}"), || {
             let echoes = self.echoes.lock().expect("no thread has failed");
             (echoes.last()).is_some_and(|echo| echo.number > sent && echo.seen_as == address)
@@ -100,11 +100,11 @@ impl Call {
     /// Hangs up, and checks that every datagram came back once.
     #[track_caller]
     pub fn assert_nothing_lost(mut self) {
-        let last = self.speaker.rounds();
+        let last = self.sender.rounds();
         wait_until("the call's last echo", || {
             self.echoes().iter().any(|echo| echo.number > last + 2)
         });
-        self.speaker.finish();
+        self.sender.finish();
         let echoes = self.echoes();
         let heard: BTreeSet<_> = echoes.iter().map(|echo| echo.number).collect();
         let lost: Vec<_> = (0..=last).filter(|n| !heard.contains(n)).collect();

@@ -12,7 +12,7 @@ use synrace_lab::emulator::Direction;
 use synrace_lab::{Capture, PATIENCE, ms};
 
 use super::statistics::fairness;
-use super::{Testbed, mean, order, sleep_until};
+use super::{Testbed, mean, reordering, sleep_until};
 
 const CHUNK_BYTES: usize = 1 << 17;
 const SAMPLING: Duration = ms(100);
@@ -105,7 +105,7 @@ impl Bulk {
                 flows: flows.collect(),
                 rtt_ms: mean(rtts),
                 overtaken_percent: (capture.as_mut())
-                    .map(|all| order::overtaken_percent(&all.packets()[warm_up_packets..])),
+                    .map(|all| reordering::overtaken_percent(&all.packets()[warm_up_packets..])),
             }
         })
     }

@@ -7,7 +7,7 @@ use synrace_lab::{Capture, Family, addresses, ms};
 
 use super::replay::{self, Served};
 use super::{
-    Carrier, Line, Recording, Testbed, VideoLog, follow_traces, mean, order, sleep_until,
+    Carrier, Line, Recording, Testbed, VideoLog, follow_traces, mean, reordering, sleep_until,
     stream_video, workload,
 };
 
@@ -67,9 +67,9 @@ pub fn run(bed: &Testbed, traces: &[PathBuf], seed: u64, multiple: usize) -> Out
     let (video, (flows, reorder_kb)) = stream_video(bed, LENGTH, GRACE, || {
         let began = Instant::now();
         std::thread::scope(|scope| {
-            let reordering = scope.spawn(|| follow_reordering(bed));
+            let gauge = scope.spawn(|| follow_reordering(bed));
             let flows = replay::play(bed, &connections, began, began + LENGTH + GRACE);
-            (flows, reordering.join().expect("the gauge does not panic"))
+            (flows, gauge.join().expect("the gauge does not panic"))
         })
     });
     let bytes = connections
@@ -107,7 +107,7 @@ fn follow_reordering(bed: &Testbed) -> Vec<f64> {
     let end = SystemTime::now() + SAMPLING;
     let far_ends = [addresses::server, addresses::hub].map(|address| address(Family::V4));
     let packets = captures.iter_mut().flat_map(Capture::packets);
-    for held in order::held(
+    for held in reordering::held(
         packets.filter(|packet| far_ends.contains(&packet.source.ip())),
         end,
     ) {

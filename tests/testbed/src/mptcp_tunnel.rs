@@ -10,7 +10,8 @@ use socket2::Socket;
 use synrace_lab::emulator::{Device, Framing};
 use synrace_lab::{Family, Host, Lab, Repeating, addresses, wait_until};
 
-use super::testbed::{cubic_socket, route_through};
+use super::routes::route_through;
+use super::tcp::cubic_socket;
 use super::{favour_measuring, mptcp};
 
 const INTERFACE: &str = "mptcp0";

@@ -5,13 +5,17 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
-use socket2::{Domain, Protocol, Socket, Type};
-use synrace_lab::addresses::{self, Subnet};
+use socket2::Socket;
 use synrace_lab::emulator::Direction;
-use synrace_lab::{Agent, BOND_ALL, Family, Host, Hub, Lab, Link, Process, Site, ms};
+use synrace_lab::{Agent, BOND_ALL, Family, Host, Hub, Lab, Link, Process, Site, addresses, ms};
 
 use super::mptcp_tunnel::MptcpTunnel;
-use super::{Carrier, CpuMeter, Line, MachineLoad, favour_measuring, mptcp, video, wireguard};
+use super::routes::{masquerade, prefer};
+use super::tcp::cubic_socket;
+use super::{Carrier, CpuMeter, Line, MachineLoad, favour_measuring, mptcp, wireguard};
+
+/// The bond's rule for video matches it.
+pub(crate) const VIDEO_PORT: u16 = 5004;
 
 pub struct Testbed {
     pub carrier: Carrier,
@@ -90,12 +94,12 @@ impl Testbed {
         let cpu = CpuMeter::start().expect("read the CPU's times");
         let outcome = work();
         let lateness = self.lab.emulator.take_lateness();
-        let strain = MachineLoad {
+        let load = MachineLoad {
             cpu_percent: 100.0 * cpu.busy_share().expect("read the CPU's times"),
             late_frames_percent: 100.0 * lateness.late_frames as f64
                 / lateness.frames.max(1) as f64,
         };
-        (outcome, strain)
+        (outcome, load)
     }
 
     /// Where connections begin. MPTCP must see the links, so its clients run on the router.
@@ -185,51 +189,11 @@ fn number(bond: &Value, name: &str) -> f64 {
 fn bond_config(carrier: Carrier) -> (String, String) {
     let marked = format!(
         "[[rule]]\nprotocol = 'udp'\nport = {}\nvia = 'bond'\nreplicate = true\npriority = 'high'\n",
-        video::PORT
+        VIDEO_PORT
     );
     match carrier {
         Carrier::Boost => ("mode = 'proxy'".into(), marked + BOND_ALL),
         Carrier::BoostUnmarked => ("mode = 'proxy'".into(), BOND_ALL.into()),
         _ => (format!("scheduler = '{carrier}'"), BOND_ALL.into()),
     }
-}
-
-/// CUBIC, as in the papers, whatever the machine's default is.
-pub(super) fn cubic_socket(multipath: bool) -> io::Result<Socket> {
-    let socket = Socket::new(
-        Domain::IPV4,
-        Type::STREAM,
-        multipath.then_some(Protocol::MPTCP),
-    )?;
-    socket.set_tcp_congestion(b"cubic")?;
-    socket.set_tcp_nodelay(true)?;
-    Ok(socket)
-}
-
-fn prefer(lab: &Lab, link: u8) {
-    let gateway = lab.wan(link).gateway(Family::V4);
-    (lab.router).ip(&format!("route add default via {gateway} metric 1\n"));
-}
-
-fn masquerade(host: &Host, interface: &str) {
-    host.nft(&format!(
-        "table ip nat {{ chain out {{ type nat hook postrouting priority srcnat; oifname {interface} masquerade; }}; }}"
-    ));
-}
-
-/// Sends the LAN's traffic through a rival's tunnel, which both ends call `interface`, and on from
-/// the hub's host as the hub would.
-pub(super) fn route_through(lab: &Lab, interface: &str) {
-    for (host, beyond) in [(&lab.router, Subnet::SERVER), (lab.hub(), Subnet::LAN)] {
-        let beyond = beyond.cidr(Family::V4, 0);
-        host.ip(&format!(
-            "link set {interface} up\nroute add {beyond} dev {interface}\n"
-        ));
-    }
-    // Or late packets would leave by a link, untranslated, once the tunnel has gone.
-    let server = Subnet::SERVER.cidr(Family::V4, 0);
-    lab.router
-        .ip(&format!("route add blackhole {server} metric 1\n"));
-    lab.hub().set_forwarding(true);
-    masquerade(lab.hub(), "eth0");
 }

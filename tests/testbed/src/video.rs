@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{setsockopt, sockopt::RcvBufForce};
 use synrace_lab::{Family, Host, addresses, ms, wait_for};
 
+use super::testbed::VIDEO_PORT;
 use super::{Testbed, quantile, sleep_until};
 
-pub const PORT: u16 = 5004;
 const FRAME_BYTES: usize = 1250;
 const INTERVAL: Duration = ms(10);
 /// The viewer keeps saying where it is, as a race may move it to another link.
@@ -38,19 +38,19 @@ pub fn stream_video<T>(
     grace: Duration,
     meanwhile: impl FnOnce() -> T,
 ) -> (VideoLog, T) {
-    let address = SocketAddr::new(addresses::server(Family::V4), PORT);
-    let camera = bind(&bed.lab.server, address);
-    let screen = bind(bed.near_end(), SocketAddr::new(Family::V4.any(), 0));
-    screen.connect(address).expect("the viewer has a route");
+    let address = SocketAddr::new(addresses::server(Family::V4), VIDEO_PORT);
+    let sender = bind(&bed.lab.server, address);
+    let receiver = bind(bed.near_end(), SocketAddr::new(Family::V4.any(), 0));
+    receiver.connect(address).expect("the viewer has a route");
     let viewer = wait_for("the viewer's greeting", || {
-        let _ = screen.send(&[0]);
-        Some(camera.recv_from(&mut [0]).ok()?.1)
+        let _ = receiver.send(&[0]);
+        Some(sender.recv_from(&mut [0]).ok()?.1)
     });
-    camera.set_nonblocking(true).expect("stop waiting");
+    sender.set_nonblocking(true).expect("stop waiting");
     let (began, frames) = (Instant::now(), length.div_duration_f64(INTERVAL) as u32);
     thread::scope(|scope| {
-        scope.spawn(|| send(&camera, viewer, began, frames));
-        let watcher = scope.spawn(|| watch(&screen, began, frames, length + grace));
+        scope.spawn(|| send(&sender, viewer, began, frames));
+        let watcher = scope.spawn(|| watch(&receiver, began, frames, length + grace));
         let outcome = meanwhile();
         (watcher.join().expect("the viewer does not panic"), outcome)
     })
@@ -69,26 +69,26 @@ fn bind(host: &Host, address: SocketAddr) -> UdpSocket {
 }
 
 /// A datagram begins with its number and the microsecond of its sending.
-fn send(camera: &UdpSocket, mut viewer: SocketAddr, began: Instant, frames: u32) {
+fn send(sender: &UdpSocket, mut viewer: SocketAddr, began: Instant, frames: u32) {
     let mut frame = [0; FRAME_BYTES];
     for number in 0..frames {
         sleep_until(began + INTERVAL * number);
-        while let Ok((_, address)) = camera.recv_from(&mut [0]) {
+        while let Ok((_, address)) = sender.recv_from(&mut [0]) {
             viewer = address;
         }
         let head = [number, began.elapsed().as_micros() as u32].map(u32::to_be_bytes);
         frame[..8].copy_from_slice(head.as_flattened());
         // A failure shows as a loss.
-        let _ = camera.send_to(&frame, viewer);
+        let _ = sender.send_to(&frame, viewer);
     }
 }
 
-fn watch(screen: &UdpSocket, began: Instant, frames: u32, limit: Duration) -> VideoLog {
+fn watch(receiver: &UdpSocket, began: Instant, frames: u32, limit: Duration) -> VideoLog {
     let (mut seen, mut delays_ms) = (vec![false; frames as usize], Vec::new());
     let mut greeted = began;
     while began.elapsed() < limit && delays_ms.len() < seen.len() {
         let mut head = [[0; 4]; 2];
-        if screen.recv(head.as_flattened_mut()).is_ok() {
+        if receiver.recv(head.as_flattened_mut()).is_ok() {
             let [number, sent] = head.map(u32::from_be_bytes);
             if !std::mem::replace(&mut seen[number as usize], true) {
                 delays_ms.push(began.elapsed().as_secs_f64() * 1e3 - f64::from(sent) / 1e3);
@@ -96,7 +96,7 @@ fn watch(screen: &UdpSocket, began: Instant, frames: u32, limit: Duration) -> Vi
         }
         if greeted.elapsed() >= GREETING_INTERVAL {
             greeted = Instant::now();
-            let _ = screen.send(&[0]);
+            let _ = receiver.send(&[0]);
         }
     }
     VideoLog {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use synrace_lab::{Family, Host, Lab, Process, addresses, wait_until};
 
-use super::testbed::route_through;
+use super::routes::route_through;
 
 const INTERFACE: &str = "wg0";
 const PORT: u16 = 51820;

@@ -32,15 +32,15 @@ fn it_carries_traffic_only_during_an_outage_and_then_hands_it_back() {
 
     lab.wan(1).cut();
     await_calls_on(&lab, &calls, 2);
-    let refugees = connections(&lab, 1);
-    refugees.iter().for_each(|tcp| offload(&agent, tcp));
+    let on_standby = connections(&lab, 1);
+    on_standby.iter().for_each(|tcp| offload(&agent, tcp));
     assert!(!agent.status().link(2).standby);
 
     lab.wan(1).mend();
     await_calls_on(&lab, &calls, 1);
-    for refugee in &refugees {
-        assert_reset(refugee);
-        let at_server = (&refugee.server)
+    for connection in &on_standby {
+        assert_reset(connection);
+        let at_server = (&connection.server)
             .read(&mut [0])
             .map_err(|error| error.kind());
         assert_eq!(at_server, Err(ErrorKind::ConnectionReset));

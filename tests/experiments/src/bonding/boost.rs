@@ -3,9 +3,9 @@
 use synrace_lab::emulator::Direction;
 use synrace_testbed::{Carrier, Testbed, mean, mixed_load, quantile};
 
-use super::Job;
-use super::readings::Sheet;
-use super::study::{Case, Distribution, Figure, ON_FIRST_LINK, Plot, RESENT, Study, figure};
+use super::study::{
+    Case, Distribution, Figure, Job, ON_FIRST_LINK, Plot, RESENT, Recorder, Study, figure,
+};
 
 const THROUGHPUT: Figure = figure("mean_flow_mbit", "Flow throughput, Mbit/s", 3);
 const MEDIAN_THROUGHPUT: Figure = figure("median_flow_mbit", "Its median", 3);
@@ -94,11 +94,11 @@ const fn case<const MULTIPLE: usize>(name: &'static str) -> Case {
         name,
         lines: &mixed_load::LINES,
         load: 24 + 6 * MULTIPLE as u32,
-        play: |bed, job, sheet| play(bed, job, MULTIPLE, sheet),
+        script: |bed, job, recorder| script(bed, job, MULTIPLE, recorder),
     }
 }
 
-fn play(bed: &Testbed, job: &Job, multiple: usize, sheet: &mut Sheet) {
+fn script(bed: &Testbed, job: &Job, multiple: usize, recorder: &mut Recorder) {
     let outcome = mixed_load::run(bed, &job.traces, job.seed, multiple);
     let (throughputs, video) = (outcome.throughputs(), &outcome.video);
     let answers = (outcome.flows.iter()).map(|flow| flow.first_answer.as_secs_f64() * 1e3);
@@ -115,9 +115,9 @@ fn play(bed: &Testbed, job: &Job, multiple: usize, sheet: &mut Sheet) {
         (VIDEO_TAIL, video.delay_ms(0.95)),
         (VIDEO_LOST, 100.0 * video.lost() as f64 / video.sent as f64),
     ] {
-        sheet.note(&figure, value);
+        recorder.record(&figure, value);
     }
-    sheet.note_all(&THROUGHPUTS, &throughputs);
-    sheet.note_all(&REORDERS, &outcome.reorder_kb);
-    sheet.note_all(&VIDEO_DELAYS, &video.delays_ms);
+    recorder.record_all(&THROUGHPUTS, &throughputs);
+    recorder.record_all(&REORDERS, &outcome.reorder_kb);
+    recorder.record_all(&VIDEO_DELAYS, &video.delays_ms);
 }

@@ -3,9 +3,9 @@
 use synrace_lab::emulator::Direction;
 use synrace_testbed::{Bulk, Carrier, Line, Testbed};
 
-use super::Job;
-use super::readings::Sheet;
-use super::study::{Case, Figure, ON_FIRST_LINK, Play, Plot, RESENT, Study, figure};
+use super::study::{
+    Case, Figure, Job, ON_FIRST_LINK, Plot, RESENT, Recorder, Script, Study, figure,
+};
 
 const FLOWS: Bulk = Bulk::downloads(5, 4, 12);
 
@@ -50,37 +50,37 @@ pub const UPLOADS: Study = Study {
     ..DOWNLOADS
 };
 
-const fn cases(play: Play) -> [Case; 4] {
+const fn cases(script: Script) -> [Case; 4] {
     [
-        case("Symmetric", SYMMETRIC, play),
-        case("The near path is wider", NEAR_IS_WIDE, play),
-        case("The far path is wider", FAR_IS_WIDE, play),
-        case("Three paths", THREE, play),
+        case("Symmetric", SYMMETRIC, script),
+        case("The near path is wider", NEAR_IS_WIDE, script),
+        case("The far path is wider", FAR_IS_WIDE, script),
+        case("Three paths", THREE, script),
     ]
 }
 
-const fn case(name: &'static str, lines: &'static [Line], play: Play) -> Case {
+const fn case(name: &'static str, lines: &'static [Line], script: Script) -> Case {
     Case {
         name,
         lines,
         load: 140,
-        play,
+        script,
     }
 }
 
-fn download(bed: &Testbed, _: &Job, sheet: &mut Sheet) {
-    play(bed, Direction::Down, sheet);
+fn download(bed: &Testbed, _: &Job, recorder: &mut Recorder) {
+    script(bed, Direction::Down, recorder);
 }
 
-fn upload(bed: &Testbed, _: &Job, sheet: &mut Sheet) {
-    play(bed, Direction::Up, sheet);
+fn upload(bed: &Testbed, _: &Job, recorder: &mut Recorder) {
+    script(bed, Direction::Up, recorder);
 }
 
-fn play(bed: &Testbed, direction: Direction, sheet: &mut Sheet) {
+fn script(bed: &Testbed, direction: Direction, recorder: &mut Recorder) {
     let log = FLOWS.going(direction).run(bed);
-    sheet.note(&GOODPUT, log.goodput());
-    sheet.note(&RTT, log.rtt_ms);
-    sheet.note(&OVERTAKEN, log.overtaken_percent.unwrap_or(f64::NAN));
-    sheet.note(&FAIRNESS, log.fairness());
-    sheet.note(&RESENT, bed.resent_percent(direction));
+    recorder.record(&GOODPUT, log.goodput());
+    recorder.record(&RTT, log.rtt_ms);
+    recorder.record(&OVERTAKEN, log.overtaken_percent.unwrap_or(f64::NAN));
+    recorder.record(&FAIRNESS, log.fairness());
+    recorder.record(&RESENT, bed.resent_percent(direction));
 }

@@ -11,24 +11,14 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
-use synrace_testbed::{Carrier, Testbed, trace_names};
+use synrace_testbed::{Testbed, trace_names};
 
-use super::Options;
+use super::options::Options;
 use super::pool::{self, Task};
-use readings::{Reading, Readings, Sheet};
-use study::{Case, Study};
+use readings::{Reading, Readings};
+use study::{Case, Job, Recorder, Study};
 
 pub const STUDIES: [&Study; 3] = [&htmt::DOWNLOADS, &htmt::UPLOADS, &boost::STUDY];
-
-#[derive(Serialize, Deserialize)]
-pub struct Job {
-    study: String,
-    case: usize,
-    contender: Carrier,
-    seed: u64,
-    traces: Vec<PathBuf>,
-}
 
 impl Job {
     fn study(&self) -> Result<(&'static Study, &'static Case)> {
@@ -67,7 +57,7 @@ impl Task for Job {
         format!(
             "{}; {}",
             headline.unwrap_or_default(),
-            readings::strain(outcome)
+            readings::machine_load(outcome)
         )
     }
 }
@@ -76,10 +66,16 @@ pub fn perform(job: &Job) -> Result<()> {
     let (study, case) = job.study()?;
     let bed = Testbed::shaped(job.contender, case.lines, job.seed);
     println!();
-    let mut sheet = Sheet::new(job, case);
-    let ((), strain) = bed.measure(|| (case.play)(&bed, job, &mut sheet));
-    sheet.note(&study::ON_FIRST_LINK, bed.link_percents()[0]);
-    let readings = sheet.finish(strain, study.takes_traces.then(|| trace_names(&job.traces)));
+    let mut recorder = Recorder::default();
+    let ((), machine_load) = bed.measure(|| (case.script)(&bed, job, &mut recorder));
+    recorder.record(&study::ON_FIRST_LINK, bed.link_percents()[0]);
+    let readings = readings::of_run(
+        job,
+        case,
+        recorder,
+        machine_load,
+        study.takes_traces.then(|| trace_names(&job.traces)),
+    );
     println!("{}", serde_json::to_string(&readings)?);
     Ok(())
 }

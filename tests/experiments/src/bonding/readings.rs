@@ -5,14 +5,12 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use synrace_testbed::{Carrier, MachineLoad, quantile};
+use synrace_testbed::{Carrier, MachineLoad};
 
-use super::Job;
-use super::study::{Case, Distribution, Figure};
+use super::study::{Case, Figure, Job, Recorder};
 use crate::figures::Spread;
 use crate::results;
 
-const QUANTILES: u32 = 50;
 const CPU: &str = "cpu_percent";
 const LATE_FRAMES: &str = "late_frames_percent";
 
@@ -33,55 +31,35 @@ impl Reading {
     }
 }
 
-/// Takes down one run's numbers.
-pub struct Sheet<'a> {
-    job: &'a Job,
-    case: &'a Case,
-    values: Vec<(&'static str, f64)>,
-}
-
-impl<'a> Sheet<'a> {
-    pub fn new(job: &'a Job, case: &'a Case) -> Sheet<'a> {
-        Sheet {
-            job,
-            case,
-            values: Vec::new(),
-        }
-    }
-
-    pub fn note(&mut self, figure: &Figure, value: f64) {
-        self.values.push((figure.key, value));
-    }
-
-    pub fn note_all(&mut self, distribution: &Distribution, values: &[f64]) {
-        let shares = (0..QUANTILES).map(|rank| (f64::from(rank) + 0.5) / f64::from(QUANTILES));
-        (self.values).extend(shares.map(|share| (distribution.key, quantile(values, share))));
-    }
-
-    /// A figure that the run could not give is left out.
-    pub fn finish(mut self, strain: MachineLoad, traces: Option<String>) -> Vec<Reading> {
-        self.values.extend([
-            (CPU, strain.cpu_percent),
-            (LATE_FRAMES, strain.late_frames_percent),
-        ]);
-        let reading = |(figure, value): (&str, f64)| Reading {
-            case: self.case.name.into(),
-            contender: self.job.contender,
-            seed: self.job.seed,
-            traces: traces.clone().unwrap_or_default(),
-            figure: figure.into(),
-            value: (value * 1e4).round() / 1e4,
-        };
-        let given = self
-            .values
-            .into_iter()
-            .filter(|(_, value)| value.is_finite());
-        given.map(reading).collect()
-    }
+/// A figure that the run could not give is left out.
+pub fn of_run(
+    job: &Job,
+    case: &Case,
+    mut recorder: Recorder,
+    machine_load: MachineLoad,
+    traces: Option<String>,
+) -> Vec<Reading> {
+    recorder.values.extend([
+        (CPU, machine_load.cpu_percent),
+        (LATE_FRAMES, machine_load.late_frames_percent),
+    ]);
+    let reading = |(figure, value): (&str, f64)| Reading {
+        case: case.name.into(),
+        contender: job.contender,
+        seed: job.seed,
+        traces: traces.clone().unwrap_or_default(),
+        figure: figure.into(),
+        value: (value * 1e4).round() / 1e4,
+    };
+    let given = recorder
+        .values
+        .into_iter()
+        .filter(|(_, value)| value.is_finite());
+    given.map(reading).collect()
 }
 
 /// The worst among `readings`.
-pub fn strain(readings: &[Reading]) -> MachineLoad {
+pub fn machine_load(readings: &[Reading]) -> MachineLoad {
     let worst = |key| {
         let found = readings.iter().filter(|reading| reading.figure == key);
         found.map(|reading| reading.value).fold(0.0, f64::max)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::readings::{Readings, strain};
+use super::readings::{Readings, machine_load};
 use super::study::{Case, Study};
 use crate::report::{machine, table, warning};
 
@@ -16,7 +16,7 @@ pub fn markdown(study: &Study, readings: &Readings) -> String {
         study.name,
         machine(),
         seeds.join(", "),
-        strain(&readings.0),
+        machine_load(&readings.0),
     );
     if let Some(reading) = readings.0.first().filter(|one| !one.traces.is_empty()) {
         text += &format!(" Traces: {}.", reading.traces);
@@ -32,7 +32,7 @@ pub fn markdown(study: &Study, readings: &Readings) -> String {
     text + &warning(
         readings
             .runs()
-            .filter(|run| !strain(run).is_faithful())
+            .filter(|run| !machine_load(run).is_faithful())
             .count(),
     )
 }

@@ -1,11 +1,12 @@
 //! What a study consists of.
 
 use std::ops::Range;
+use std::path::PathBuf;
 
-use synrace_testbed::{Carrier, Line, Testbed};
+use serde::{Deserialize, Serialize};
+use synrace_testbed::{Carrier, Line, Testbed, quantile};
 
-use super::Job;
-use super::readings::Sheet;
+const QUANTILES: u32 = 50;
 
 pub struct Study {
     pub name: &'static str,
@@ -23,10 +24,38 @@ pub struct Case {
     pub lines: &'static [Line],
     /// What one lab costs, as the Mbit/s of plain traffic that would cost as much.
     pub load: u32,
-    pub play: Play,
+    pub script: Script,
 }
 
-pub type Play = fn(&Testbed, &Job, &mut Sheet);
+pub type Script = fn(&Testbed, &Job, &mut Recorder);
+
+/// Names one run of a study.
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub study: String,
+    pub case: usize,
+    pub contender: Carrier,
+    pub seed: u64,
+    pub traces: Vec<PathBuf>,
+}
+
+/// Takes down one run's numbers.
+#[derive(Default)]
+pub struct Recorder {
+    /// By the keys of their figures.
+    pub values: Vec<(&'static str, f64)>,
+}
+
+impl Recorder {
+    pub fn record(&mut self, figure: &Figure, value: f64) {
+        self.values.push((figure.key, value));
+    }
+
+    pub fn record_all(&mut self, distribution: &Distribution, values: &[f64]) {
+        let shares = (0..QUANTILES).map(|rank| (f64::from(rank) + 0.5) / f64::from(QUANTILES));
+        (self.values).extend(shares.map(|share| (distribution.key, quantile(values, share))));
+    }
+}
 
 /// One number for each run.
 pub struct Figure {

@@ -3,9 +3,8 @@
 use synrace_lab::ms;
 use synrace_testbed::{Line, Recording, follow_traces};
 
-use super::KB;
-use crate::scenario::{BestLink, Scenario};
-use crate::stage::{Order, Stage};
+use crate::driver::{Driver, TransferSpec};
+use crate::scenario::{BestLink, KB, Scenario};
 
 const ROUNDS: u32 = 32;
 const ROUND_MS: u64 = 1500;
@@ -26,24 +25,24 @@ pub const TRACES: Scenario = Scenario {
     best_link: BestLink::Changes,
     load: 5,
     takes_traces: true,
-    play,
+    script,
     ..Scenario::USUAL
 };
 
-fn play(stage: &Stage) {
+fn script(driver: &Driver) {
     let stretch = ms(ROUND_MS) * ROUNDS;
     follow_traces(
-        stage.lab,
-        &stage.job.traces,
-        stage.job.seed,
+        driver.lab,
+        &driver.job.traces,
+        driver.job.seed,
         stretch,
         Recording::generate,
     );
     // By the clock, so that every contender meets the same moments of the traces.
     std::thread::scope(|scope| {
         for round in 1..=ROUNDS {
-            stage.wait_until(ms(ROUND_MS) * round);
-            scope.spawn(move || stage.transfer(Order::download(round, 300 * KB)));
+            driver.wait_until(ms(ROUND_MS) * round);
+            scope.spawn(move || driver.transfer(TransferSpec::download(round, 300 * KB)));
         }
     });
 }

@@ -33,6 +33,3 @@ pub fn named(name: &str) -> Result<&'static Scenario> {
     let found = ALL.into_iter().find(|scenario| scenario.name == name);
     found.with_context(|| format!("there is no scenario {name}"))
 }
-
-const KB: u64 = 1000;
-const MB: u64 = 1000 * KB;

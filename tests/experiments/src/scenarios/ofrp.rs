@@ -7,10 +7,9 @@ use std::time::Duration;
 use synrace_lab::ms;
 use synrace_testbed::{Line, set_bottleneck};
 
-use super::MB;
 use crate::contender::Contender::{PlainRace, RoundRobin};
-use crate::scenario::{BestLink, Criterion, Scenario};
-use crate::stage::{Order, Stage, destination};
+use crate::driver::{Driver, TransferSpec, destination};
+use crate::scenario::{BestLink, Criterion, MB, Scenario};
 
 const ROUNDS: u32 = 36;
 /// Each destination's typical RTT, and its typical capacity in Mbit/s.
@@ -28,7 +27,7 @@ pub const OFRP: Scenario = Scenario {
     also_judged_by: Some(Criterion::Hits),
     learning_rounds: 2,
     load: 20,
-    play,
+    script,
     ..Scenario::USUAL
 };
 
@@ -56,10 +55,10 @@ impl Drift {
     }
 }
 
-fn play(stage: &Stage) {
-    let mut random = stage.random();
+fn script(driver: &Driver) {
+    let mut random = driver.random();
     let mut paths = Vec::new();
-    for wan in &stage.lab.wans {
+    for wan in &driver.lab.wans {
         for (number, typical) in (1..).zip(DESTINATIONS) {
             let drifts =
                 [RTT_SPREAD, CAPACITY_SPREAD].map(|spread| Drift::new(spread, &mut random));
@@ -81,9 +80,9 @@ fn play(stage: &Stage) {
         // In a fixed order, round robin would give each destination the same link every time.
         random.shuffle(&mut destinations);
         for destination in destinations {
-            stage.transfer(Order {
+            driver.transfer(TransferSpec {
                 destination,
-                ..Order::download(round, MB)
+                ..TransferSpec::download(round, MB)
             });
         }
     }

@@ -6,9 +6,8 @@ use synrace_lab::emulator::Direction;
 use synrace_lab::{Proxy, ms};
 use synrace_testbed::Line;
 
-use super::{KB, MB};
-use crate::scenario::{Criterion, Scenario};
-use crate::stage::{Order, Stage};
+use crate::driver::{Driver, TransferSpec};
+use crate::scenario::{Criterion, KB, MB, Scenario};
 
 const FILES: u32 = 20;
 
@@ -18,7 +17,7 @@ pub const THIN_WIDE: Scenario = Scenario {
     links: &[Line::new(10, 10), Line::new(200, 25)],
     also_judged_by: Some(Criterion::LeavingFirstLink),
     load: 30,
-    play: |stage| stage.download_in_a_row(FILES, 3 * MB),
+    script: |driver| driver.download_in_a_row(FILES, 3 * MB),
     ..Scenario::USUAL
 };
 
@@ -27,9 +26,9 @@ pub const LOSSY: Scenario = Scenario {
     title: "50 Mbit/s at 20 ms with 1% loss (wan1) against 50 Mbit/s at 30 ms (wan2)",
     links: &[Line::new(50, 20), Line::new(50, 30)],
     load: 20,
-    play: |stage| {
-        (stage.lab.wan(1)).change_one_way(Direction::Down, |conditions| conditions.loss = 0.01);
-        stage.download_in_a_row(FILES, 2 * MB);
+    script: |driver| {
+        (driver.lab.wan(1)).change_one_way(Direction::Down, |conditions| conditions.loss = 0.01);
+        driver.download_in_a_row(FILES, 2 * MB);
     },
     ..Scenario::USUAL
 };
@@ -38,10 +37,10 @@ pub const PROXY: Scenario = Scenario {
     name: "proxy",
     title: "A proxy at 10 ms that relays 2 Mbit/s (wan1) against 50 Mbit/s at 40 ms (wan2)",
     links: &[Line::new(50, 10), Line::new(50, 40)],
-    play: |stage| {
+    script: |driver| {
         let bits_per_second = 2_000_000;
-        (stage.lab.wan(1)).set_proxy(Some(Proxy::SlowRelay { bits_per_second }));
-        stage.download_in_a_row(FILES, 500 * KB);
+        (driver.lab.wan(1)).set_proxy(Some(Proxy::SlowRelay { bits_per_second }));
+        driver.download_in_a_row(FILES, 500 * KB);
     },
     ..Scenario::USUAL
 };
@@ -53,7 +52,7 @@ pub const BURST: Scenario = Scenario {
     also_judged_by: Some(Criterion::SumOfLinks),
     learning_rounds: 1,
     load: 100,
-    play: bursts,
+    script: bursts,
     ..Scenario::USUAL
 };
 
@@ -64,15 +63,15 @@ pub const CALIBRATION: Scenario = Scenario {
     also_judged_by: Some(Criterion::Fidelity),
     learning_rounds: 1,
     load: 70,
-    play: |stage| stage.download_in_a_row(4, 20 * MB),
+    script: |driver| driver.download_in_a_row(4, 20 * MB),
     ..Scenario::USUAL
 };
 
-fn bursts(stage: &Stage) {
+fn bursts(driver: &Driver) {
     for round in 1..=4 {
         thread::scope(|scope| {
             for _ in 0..50 {
-                scope.spawn(|| stage.transfer(Order::download(round, 1500 * KB)));
+                scope.spawn(|| driver.transfer(TransferSpec::download(round, 1500 * KB)));
             }
         });
         thread::sleep(ms(1000));

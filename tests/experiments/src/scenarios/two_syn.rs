@@ -7,10 +7,9 @@ use synrace_lab::emulator::Direction;
 use synrace_lab::ms;
 use synrace_testbed::Line;
 
-use super::{KB, MB};
 use crate::contender::Contender::{EpsilonGreedy, PlainRace, Random, Thompson, Ucb};
-use crate::scenario::{BestLink, Scenario};
-use crate::stage::{Order, Stage};
+use crate::driver::{Driver, TransferSpec};
+use crate::scenario::{BestLink, KB, MB, Scenario};
 
 const FILES: usize = 20;
 const PAIRS: u8 = 5;
@@ -43,7 +42,7 @@ pub const PROPAGATION: Scenario = Scenario {
     name: "propagation",
     title: "300 Mbit/s at 120 ms (wan1) against 300 Mbit/s at 80 ms (wan2)",
     links: &[path(300, 120), path(300, 80)],
-    play: |stage| stage.download_in_a_row(FILES as u32, MB),
+    script: |driver| driver.download_in_a_row(FILES as u32, MB),
     ..PAPER
 };
 
@@ -52,11 +51,11 @@ pub const QUEUEING: Scenario = Scenario {
     title: "Two paths of 60 Mbit/s at 120 ms, with five other flows on wan1",
     links: &[path(60, 120).with_neighbour(), path(60, 120)],
     load: 65,
-    play: |stage| {
-        stage.congest(1, Direction::Down, 5, 20_000_000);
+    script: |driver| {
+        driver.congest(1, Direction::Down, 5, 20_000_000);
         // The other flows are past slow start by then.
-        stage.wait_until(ms(5000));
-        stage.download_in_a_row(FILES as u32, MB);
+        driver.wait_until(ms(5000));
+        driver.download_in_a_row(FILES as u32, MB);
     },
     ..PAPER
 };
@@ -67,9 +66,9 @@ pub const DROP: Scenario = Scenario {
     links: &[path(20, 30), path(60, 20)],
     best_link: BestLink::Changes,
     load: 15,
-    play: |stage| {
-        in_a_row(stage, Direction::Down, &[3 * MB; FILES], || {
-            stage.slow_down(2, 6)
+    script: |driver| {
+        in_a_row(driver, Direction::Down, &[3 * MB; FILES], || {
+            driver.slow_down(2, 6)
         })
     },
     ..PAPER
@@ -79,7 +78,7 @@ pub const WEB: Scenario = Scenario {
     name: "web",
     title: "LTE (wan1) against DSL (wan2), with the web-search mix",
     links: &[LTE, DSL],
-    play: |stage| in_a_row(stage, Direction::Down, &web_search_sizes(stage), || ()),
+    script: |driver| in_a_row(driver, Direction::Down, &web_search_sizes(driver), || ()),
     ..PAPER
 };
 
@@ -87,9 +86,9 @@ pub const WEB_DROP: Scenario = Scenario {
     name: "web-drop",
     title: "LTE (wan1) against DSL that drops to 5 Mbit/s (wan2), with the web-search mix",
     best_link: BestLink::Changes,
-    play: |stage| {
-        in_a_row(stage, Direction::Down, &web_search_sizes(stage), || {
-            stage.slow_down(2, 5)
+    script: |driver| {
+        in_a_row(driver, Direction::Down, &web_search_sizes(driver), || {
+            driver.slow_down(2, 5)
         })
     },
     ..WEB
@@ -108,7 +107,7 @@ pub const CONGESTION_DOWN: Scenario = Scenario {
     ],
     best_link: BestLink::Changes,
     load: 50,
-    play: |stage| sudden_congestion(stage, Direction::Down, 1500 * KB),
+    script: |driver| sudden_congestion(driver, Direction::Down, 1500 * KB),
     ..PAPER
 };
 
@@ -117,7 +116,7 @@ pub const CONGESTION_UP: Scenario = Scenario {
     title: "Uploads over LTE (wan1) against DSL that ten other flows join (wan2)",
     links: &[LTE, DSL.with_neighbour()],
     best_link: BestLink::Changes,
-    play: |stage| sudden_congestion(stage, Direction::Up, 500 * KB),
+    script: |driver| sudden_congestion(driver, Direction::Up, 500 * KB),
     ..PAPER
 };
 
@@ -128,7 +127,7 @@ pub const BANDITS: Scenario = Scenario {
     clients: PAIRS,
     rivals: &[EpsilonGreedy, Ucb, Thompson, PlainRace],
     load: 40,
-    play: |stage| in_pairs(stage, 50, 400 * KB, || ()),
+    script: |driver| in_pairs(driver, 50, 400 * KB, || ()),
     ..PAPER
 };
 
@@ -136,7 +135,7 @@ pub const BANDITS_DROP: Scenario = Scenario {
     name: "bandits-drop",
     title: "Five pairs at once, on 20 Mbit/s (wan1) against 30 Mbit/s that drops to 10 (wan2)",
     best_link: BestLink::Changes,
-    play: |stage| in_pairs(stage, FILES as u32, MB, || stage.slow_down(2, 10)),
+    script: |driver| in_pairs(driver, FILES as u32, MB, || driver.slow_down(2, 10)),
     ..BANDITS
 };
 
@@ -145,11 +144,11 @@ fn files_before_trouble(files: u32) -> u32 {
     files * 2 / 5
 }
 
-fn in_a_row(stage: &Stage, direction: Direction, sizes: &[u64], trouble: impl Fn()) {
+fn in_a_row(driver: &Driver, direction: Direction, sizes: &[u64], trouble: impl Fn()) {
     for (round, &bytes) in (1..).zip(sizes) {
-        stage.transfer(Order {
+        driver.transfer(TransferSpec {
             direction,
-            ..Order::download(round, bytes)
+            ..TransferSpec::download(round, bytes)
         });
         if round == files_before_trouble(sizes.len() as u32) {
             trouble();
@@ -157,20 +156,20 @@ fn in_a_row(stage: &Stage, direction: Direction, sizes: &[u64], trouble: impl Fn
     }
 }
 
-fn sudden_congestion(stage: &Stage, direction: Direction, bytes: u64) {
-    in_a_row(stage, direction, &[bytes; FILES], || {
-        stage.congest(2, direction, 10, 0)
+fn sudden_congestion(driver: &Driver, direction: Direction, bytes: u64) {
+    in_a_row(driver, direction, &[bytes; FILES], || {
+        driver.congest(2, direction, 10, 0)
     });
 }
 
-fn in_pairs(stage: &Stage, files: u32, bytes: u64, trouble: impl Fn() + Sync) {
+fn in_pairs(driver: &Driver, files: u32, bytes: u64, trouble: impl Fn() + Sync) {
     let finished = AtomicU32::new(0);
     let download_all = |pair| {
         for round in 1..=files {
-            stage.transfer(Order {
+            driver.transfer(TransferSpec {
                 client: pair,
                 destination: pair,
-                ..Order::download(round, bytes)
+                ..TransferSpec::download(round, bytes)
             });
             if finished.fetch_add(1, Ordering::Relaxed) + 1
                 == files_before_trouble(files * u32::from(PAIRS))
@@ -188,7 +187,7 @@ fn in_pairs(stage: &Stage, files: u32, bytes: u64, trouble: impl Fn() + Sync) {
 
 /// Fifty files in the paper's proportions, spaced evenly on a log scale within each class.
 /// Only their order depends on the seed.
-fn web_search_sizes(stage: &Stage) -> Vec<u64> {
+fn web_search_sizes(driver: &Driver) -> Vec<u64> {
     let mut sizes = Vec::new();
     for (count, least, most) in [(31, 5 * KB, 100 * KB), (9, 100 * KB, MB), (10, MB, 5 * MB)] {
         let size = |step| {
@@ -197,6 +196,6 @@ fn web_search_sizes(stage: &Stage) -> Vec<u64> {
         };
         sizes.extend((0..count).map(|step| size(step) as u64));
     }
-    stage.random().shuffle(&mut sizes);
+    driver.random().shuffle(&mut sizes);
     sizes
 }

@@ -5,7 +5,7 @@
 
 mod device;
 mod pipe;
-mod switchboard;
+mod pipe_table;
 mod timing;
 mod trace;
 
@@ -20,19 +20,13 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 pub use device::{Device, Framing};
 pub use pipe::{Conditions, Pipe};
-use switchboard::{Frame, Switchboard};
+pub use pipe_table::Direction;
+use pipe_table::{Frame, PipeTable};
 pub use timing::{Lateness, Tick};
 pub use trace::Trace;
 
 /// Frames moved in one go, so that neither reading nor delivering starves the other.
 const BATCH: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// Toward the server.
-    Up,
-    Down,
-}
 
 /// A link to emulate.
 pub struct Cable {
@@ -62,7 +56,7 @@ struct Shared {
 }
 
 struct State {
-    switchboard: Switchboard,
+    pipes: PipeTable,
     lateness: Lateness,
     stopping: bool,
 }
@@ -76,7 +70,7 @@ struct Port {
 
 impl Emulator {
     pub fn start(cables: Vec<Cable>, seed: u64, tick: Tick) -> Emulator {
-        let switchboard = Switchboard::new(cables.iter().map(|cable| cable.conditions), seed);
+        let pipes = PipeTable::new(cables.iter().map(|cable| cable.conditions), seed);
         let mut ports = Vec::new();
         for (cable, Cable { ends, .. }) in cables.into_iter().enumerate() {
             let directions = [Direction::Up, Direction::Down].into_iter().cycle();
@@ -91,7 +85,7 @@ impl Emulator {
             epoch: Instant::now(),
             tick,
             state: Mutex::new(State {
-                switchboard,
+                pipes,
                 lateness: Lateness::default(),
                 stopping: false,
             }),
@@ -140,14 +134,14 @@ impl Control {
         edit: impl FnOnce(&mut Conditions),
     ) {
         self.shared.update(|state| {
-            let pipe = state.switchboard.pipe(self.cable, direction, remote);
+            let pipe = state.pipes.pipe(self.cable, direction, remote);
             pipe.change(self.shared.now(), edit);
         });
     }
 
     pub fn follow(&self, direction: Direction, trace: Trace, skipped: Duration) {
         self.shared.update(|state| {
-            let pipe = state.switchboard.pipe(self.cable, direction, None);
+            let pipe = state.pipes.pipe(self.cable, direction, None);
             pipe.follow(self.shared.now(), trace, skipped);
         });
     }
@@ -186,7 +180,7 @@ impl Shared {
                 return;
             }
             for entry in (0..ports.len()).filter(|&port| watched[port].any() != Some(false)) {
-                self.collect(&mut state.switchboard, ports, entry, &mut buffer);
+                self.collect(&mut state.pipes, ports, entry, &mut buffer);
             }
             let next_event = self.deliver(&mut state, ports);
             drop(state);
@@ -208,13 +202,7 @@ impl Shared {
         }
     }
 
-    fn collect(
-        &self,
-        switchboard: &mut Switchboard,
-        ports: &[Port],
-        entry: usize,
-        buffer: &mut [u8],
-    ) {
+    fn collect(&self, pipes: &mut PipeTable, ports: &[Port], entry: usize, buffer: &mut [u8]) {
         let (
             Port {
                 device,
@@ -227,8 +215,7 @@ impl Shared {
             let Some(bytes) = device.receive(buffer) else {
                 return;
             };
-            let pipe =
-                switchboard.route(*cable, *direction, |remote| device.involves(bytes, remote));
+            let pipe = pipes.route(*cable, *direction, |remote| device.involves(bytes, remote));
             // The gateway is a modem in the same room; the delay lies beyond it.
             if device.resolves_neighbours(bytes) && !pipe.conditions().cut {
                 ports[exit].device.send(bytes);
@@ -244,7 +231,7 @@ impl Shared {
         let now = self.now();
         let horizon = self.tick.horizon(now);
         for _ in 0..BATCH {
-            let (at, pipe) = state.switchboard.earliest(horizon)?;
+            let (at, pipe) = state.pipes.earliest(horizon)?;
             let wake = self.tick.wake_for(at);
             let Some(frame) = pipe.take_due(horizon) else {
                 return Some(wake);

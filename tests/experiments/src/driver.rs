@@ -9,11 +9,11 @@ use synrace_lab::addresses::Subnet;
 use synrace_lab::emulator::Direction;
 use synrace_lab::{Family, Lab};
 
+use super::job::Job;
 use super::results::Transfer;
-use super::run::Job;
 use super::traffic::{self, Request};
 
-pub struct Stage<'a> {
+pub struct Driver<'a> {
     pub lab: &'a Lab,
     pub job: &'a Job,
     began: Instant,
@@ -22,7 +22,7 @@ pub struct Stage<'a> {
 
 /// One transfer to make. Rounds, clients and destinations are numbered from 1.
 #[derive(Clone, Copy)]
-pub struct Order {
+pub struct TransferSpec {
     pub round: u32,
     pub client: u8,
     pub destination: u8,
@@ -30,9 +30,9 @@ pub struct Order {
     pub bytes: u64,
 }
 
-impl Order {
-    pub fn download(round: u32, bytes: u64) -> Order {
-        Order {
+impl TransferSpec {
+    pub fn download(round: u32, bytes: u64) -> TransferSpec {
+        TransferSpec {
             round,
             client: 1,
             destination: 1,
@@ -46,9 +46,9 @@ pub fn destination(number: u8) -> IpAddr {
     Subnet::SERVER.host(Family::V4, number)
 }
 
-impl<'a> Stage<'a> {
-    pub fn new(lab: &'a Lab, job: &'a Job) -> Stage<'a> {
-        Stage {
+impl<'a> Driver<'a> {
+    pub fn new(lab: &'a Lab, job: &'a Job) -> Driver<'a> {
+        Driver {
             lab,
             job,
             began: Instant::now(),
@@ -65,26 +65,26 @@ impl<'a> Stage<'a> {
         thread::sleep(since_beginning.saturating_sub(self.began.elapsed()));
     }
 
-    pub fn transfer(&self, order: Order) {
-        let Order {
+    pub fn transfer(&self, spec: TransferSpec) {
+        let TransferSpec {
             direction, bytes, ..
-        } = order;
-        let socket = traffic::socket(&self.lab.clients[usize::from(order.client) - 1]);
+        } = spec;
+        let socket = traffic::socket(&self.lab.clients[usize::from(spec.client) - 1]);
         let start = self.began.elapsed();
         let request = Request {
             direction,
             bytes,
             rate: 0,
         };
-        let timing = traffic::transfer(socket, destination(order.destination), request);
+        let timing = traffic::transfer(socket, destination(spec.destination), request);
         let seconds = |time: Duration| time.as_micros() as f64 / 1e6;
         let mut transfers = self.transfers.lock().expect("no transfer panics");
         transfers.push(Transfer {
             contender: self.job.contender,
             seed: self.job.seed,
-            round: order.round,
-            client: order.client,
-            destination: order.destination,
+            round: spec.round,
+            client: spec.client,
+            destination: spec.destination,
             upload: direction == Direction::Up,
             bytes,
             link: timing.link,
@@ -97,7 +97,7 @@ impl<'a> Stage<'a> {
     }
 
     pub fn download_in_a_row(&self, count: u32, bytes: u64) {
-        (1..=count).for_each(|round| self.transfer(Order::download(round, bytes)));
+        (1..=count).for_each(|round| self.transfer(TransferSpec::download(round, bytes)));
     }
 
     /// Starts flows of other users on a link, each limited to `rate` in bit/s unless that is 0.

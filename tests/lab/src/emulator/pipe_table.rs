@@ -3,7 +3,14 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{Conditions, Direction, Pipe};
+use super::pipe::{Conditions, Pipe};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// Toward the server.
+    Up,
+    Down,
+}
 
 pub struct Frame {
     pub bytes: Vec<u8>,
@@ -17,36 +24,36 @@ impl AsRef<[u8]> for Frame {
     }
 }
 
-struct Lane {
-    /// The position of the link's own lane in this direction.
+struct Entry {
+    /// The position of the link's own pipe in this direction.
     link: usize,
-    /// The far address that has this lane to itself.
+    /// The far address that has this pipe to itself.
     remote: Option<IpAddr>,
     pipe: Pipe<Frame>,
 }
 
-pub struct Switchboard {
-    /// The links' own lanes come first, up and down for each.
-    lanes: Vec<Lane>,
+pub struct PipeTable {
+    /// The links' own pipes come first, up and down for each.
+    entries: Vec<Entry>,
     seeds: fastrand::Rng,
 }
 
-impl Switchboard {
-    pub fn new(cables: impl Iterator<Item = Conditions>, seed: u64) -> Switchboard {
-        let mut switchboard = Switchboard {
-            lanes: Vec::new(),
+impl PipeTable {
+    pub fn new(cables: impl Iterator<Item = Conditions>, seed: u64) -> PipeTable {
+        let mut pipes = PipeTable {
+            entries: Vec::new(),
             seeds: fastrand::Rng::with_seed(seed),
         };
         for (link, conditions) in cables.flat_map(|both_ways| [both_ways; 2]).enumerate() {
-            switchboard.add(link, None, conditions);
+            pipes.add(link, None, conditions);
         }
-        switchboard
+        pipes
     }
 
     fn add(&mut self, link: usize, remote: Option<IpAddr>, conditions: Conditions) -> usize {
         let pipe = Pipe::new(conditions, self.seeds.u64(..));
-        self.lanes.push(Lane { link, remote, pipe });
-        self.lanes.len() - 1
+        self.entries.push(Entry { link, remote, pipe });
+        self.entries.len() - 1
     }
 
     /// The pipe of a `remote` is made on first use, with the link's conditions of that moment.
@@ -57,10 +64,11 @@ impl Switchboard {
         remote: Option<IpAddr>,
     ) -> &mut Pipe<Frame> {
         let link = 2 * cable + direction as usize;
-        let known = (self.lanes.iter()).position(|lane| (lane.link, lane.remote) == (link, remote));
-        let lane =
-            known.unwrap_or_else(|| self.add(link, remote, self.lanes[link].pipe.conditions()));
-        &mut self.lanes[lane].pipe
+        let known =
+            (self.entries.iter()).position(|entry| (entry.link, entry.remote) == (link, remote));
+        let entry =
+            known.unwrap_or_else(|| self.add(link, remote, self.entries[link].pipe.conditions()));
+        &mut self.entries[entry].pipe
     }
 
     /// The pipe for a frame. A cut link takes every frame, and so loses it.
@@ -71,16 +79,16 @@ impl Switchboard {
         involves: impl Fn(IpAddr) -> bool,
     ) -> &mut Pipe<Frame> {
         let link = 2 * cable + direction as usize;
-        let own = (self.lanes.iter())
-            .position(|lane| lane.link == link && lane.remote.is_some_and(&involves))
-            .filter(|_| !self.lanes[link].pipe.conditions().cut);
-        &mut self.lanes[own.unwrap_or(link)].pipe
+        let own = (self.entries.iter())
+            .position(|entry| entry.link == link && entry.remote.is_some_and(&involves))
+            .filter(|_| !self.entries[link].pipe.conditions().cut);
+        &mut self.entries[own.unwrap_or(link)].pipe
     }
 
     /// The pipe in which a frame moves next, and when.
     pub fn earliest(&mut self, now: Duration) -> Option<(Duration, &mut Pipe<Frame>)> {
-        (self.lanes.iter_mut())
-            .filter_map(|lane| Some((lane.pipe.next_event(now)?, &mut lane.pipe)))
+        (self.entries.iter_mut())
+            .filter_map(|entry| Some((entry.pipe.next_event(now)?, &mut entry.pipe)))
             .min_by_key(|&(at, _)| at)
     }
 }
