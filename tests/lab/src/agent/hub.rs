@@ -1,14 +1,12 @@
 //! The two ends of a bond: the real `synrace hub`, and an agent that is told of it.
 
-use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 
-use serde::Deserialize;
-
-use super::{Agent, binary_of};
-use crate::{Family, Host, Lab, addresses, wait_until};
+use super::binary::binary_of;
+use super::daemon::Agent;
+use super::report::{BondStatus, HubStatus};
+use crate::{Family, Host, Lab, addresses};
 
 /// The rule that bonds everything.
 pub const BOND_ALL: &str = "[[rule]]\nvia = 'bond'\n";
@@ -77,22 +75,6 @@ impl Lab {
     }
 }
 
-impl Agent {
-    #[track_caller]
-    pub fn bond(&self) -> BondStatus {
-        self.status().bond.expect("the agent has a bond")
-    }
-
-    /// Waits until every subtunnel works.
-    #[track_caller]
-    pub fn await_bond(&self) {
-        wait_until("every subtunnel to work", || {
-            let bond = self.bond();
-            bond.up && bond.subtunnels.iter().all(SubtunnelStatus::works)
-        });
-    }
-}
-
 /// A running hub. It is stopped, asked for metrics and given orders as an [`Agent`] is.
 pub struct Hub(Agent);
 
@@ -133,89 +115,5 @@ impl Deref for Hub {
 impl DerefMut for Hub {
     fn deref_mut(&mut self) -> &mut Agent {
         &mut self.0
-    }
-}
-
-#[derive(Debug, Deserialize)]
-pub struct HubStatus {
-    pub version: String,
-    pub listen: SocketAddr,
-    pub public_key: String,
-    pub egress: String,
-    pub families: Families,
-    pub peers: Vec<PeerStatus>,
-    pub pending_handshakes: u64,
-    pub warnings: Vec<String>,
-    pub drops: BTreeMap<String, u64>,
-}
-
-#[derive(Debug, Deserialize)]
-pub struct PeerStatus {
-    pub name: Option<String>,
-    #[serde(flatten)]
-    pub bond: BondStatus,
-}
-
-#[derive(Debug, Deserialize)]
-pub struct BondStatus {
-    pub public_key: String,
-    pub up: bool,
-    pub mode: Option<String>,
-    pub scheduler: Option<String>,
-    pub families: Families,
-    pub sessions: u64,
-    pub queued_bytes: u64,
-    pub streams: u64,
-    pub streams_opened: u64,
-    pub streams_refused: u64,
-    pub streams_reset: u64,
-    pub buffered_bytes: u64,
-    pub subtunnels: Vec<SubtunnelStatus>,
-    pub drops: BTreeMap<String, u64>,
-}
-
-impl BondStatus {
-    /// `subtunnel(1)` is that of `wan1`.
-    #[track_caller]
-    pub fn subtunnel(&self, number: u8) -> &SubtunnelStatus {
-        self.find_subtunnel(number)
-            .expect("the status lists the subtunnel")
-    }
-
-    pub fn find_subtunnel(&self, number: u8) -> Option<&SubtunnelStatus> {
-        let link = format!("wan{number}");
-        self.subtunnels.iter().find(|found| found.link == link)
-    }
-}
-
-#[derive(Debug, Deserialize)]
-pub struct Families {
-    pub ipv4: bool,
-    pub ipv6: bool,
-}
-
-#[derive(Debug, Deserialize)]
-pub struct SubtunnelStatus {
-    pub link: String,
-    pub state: String,
-    pub reason: Option<String>,
-    pub remote: Option<SocketAddr>,
-    pub srtt_seconds: Option<f64>,
-    pub window_bytes: u64,
-    pub free_slots: u64,
-    pub htmt_weight: f64,
-    pub mtu: u32,
-    pub sent_packets: u64,
-    pub lost_packets: u64,
-    pub loss: f64,
-    pub sent_bytes: u64,
-    pub received_bytes: u64,
-    pub send_bits_per_second: f64,
-    pub receive_bits_per_second: f64,
-}
-
-impl SubtunnelStatus {
-    pub fn works(&self) -> bool {
-        ["up", "standby"].contains(&self.state.as_str())
     }
 }
