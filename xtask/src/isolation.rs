@@ -2,6 +2,7 @@
 //! route out, sees none of the machine's pins, and leaves no process behind.
 
 use std::env;
+use std::path::Path;
 use std::thread::available_parallelism;
 
 use anyhow::Result;
@@ -13,16 +14,20 @@ const UNSHARE: &str = "unshare --mount --net --pid --fork --kill-child --mount-p
 /// The shell stays as process 1: the program would ignore Ctrl-C in that place.
 const SCRIPT: &str = r#"ip link set lo up && mount -t bpf bpf /sys/fs/bpf && "$@"; exit $?"#;
 
-/// The `--config` value that makes cargo start tests and binaries this way.
-pub fn cargo_runner_setting() -> Result<String> {
+/// The `--config` value that makes cargo start tests and binaries this way, with `variables`
+/// in their environment.
+pub fn cargo_runner_setting(variables: &[(&str, &Path)]) -> Result<String> {
     let mut words: Vec<String> = root_prefix().iter().map(|&word| word.into()).collect();
     words.push(format!("PATH={}", search_path()?.display()));
     words.push(format!(
         "SYNRACE_BIN={}",
         target_folder()?.join("release/synrace").display()
     ));
-    // An end-to-end test waits for about half of its time.
-    let threads = available_parallelism()?.get() * 3 / 2;
+    for (name, path) in variables {
+        words.push(format!("{name}={}", path.display()));
+    }
+    // An end-to-end test waits for three quarters of its time.
+    let threads = available_parallelism()?.get() * 3;
     words.push(format!("RUST_TEST_THREADS={threads}"));
     // sudo clears the environment. The user's own settings come later, and so win.
     let wanted = |name: &str| {

@@ -3,16 +3,19 @@
 mod isolation;
 mod package;
 mod packages;
+mod prepare;
 mod releases;
+mod retries;
 mod system;
+mod test;
 mod vm;
 
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use packages::Need;
+use prepare::prepare;
 use system::{cargo, run};
 
 #[derive(Parser)]
@@ -46,16 +49,7 @@ enum Task {
     /// Build the .deb, in target/debian/
     Package,
     /// Run the unit, packet-level and end-to-end tests
-    Test {
-        /// Run only the tests whose names contain this
-        filter: Option<String>,
-        /// Only install the packages and build the tests
-        #[arg(long)]
-        no_run: bool,
-        /// Passed to each test binary, such as --nocapture
-        #[arg(last = true)]
-        harness_arguments: Vec<String>,
-    },
+    Test(test::Options),
     /// Run the packet-level tests and real races on Debian's 6.1 and 6.12 kernels in QEMU
     Vm(vm::Options),
 }
@@ -91,30 +85,9 @@ fn perform(task: Task, yes: bool) -> Result<()> {
             println!("{}", package::build()?.display());
             Ok(())
         }
-        Task::Test {
-            filter,
-            no_run,
-            harness_arguments,
-        } => {
-            use packages::{BUILD, LAB, OPERATION, PACKAGING, TESTS, UDP_PEERS};
-            prepare(&[BUILD, LAB, TESTS, PACKAGING, OPERATION, UDP_PEERS], yes)?;
-            package::build()?;
-            releases::build()?;
-            let mut cargo = cargo_in_lab("test")?;
-            run(cargo
-                .args(no_run.then_some("--no-run"))
-                .args(["--workspace", "--no-fail-fast", "--"])
-                .args(filter)
-                .args(harness_arguments))
-        }
+        Task::Test(options) => test::run(&options, yes),
         Task::Vm(options) => vm::run(&options, yes),
     }
-}
-
-/// Installs `needs`, and builds the release binary that the lab runs.
-fn prepare(needs: &[&[Need]], yes: bool) -> Result<()> {
-    packages::ensure(&needs.concat(), yes)?;
-    run(cargo("build").args(["--release", "--package", "synrace"]))
 }
 
 /// Builds and runs the one binary of `package`.
@@ -122,15 +95,9 @@ fn run_in_lab(package: &str, arguments: &[String]) -> Result<()> {
     let selection = ["--release", "--package", package];
     // In two steps, to show the build's progress but not the runner's long command line.
     run(cargo("build").args(selection))?;
-    run(cargo_in_lab("run")?
+    run(cargo("run")
+        .args(["--config", &isolation::cargo_runner_setting(&[])?])
         .args(selection)
         .args(["--quiet", "--"])
         .args(arguments))
-}
-
-/// A cargo command that compiles as the user and starts what it built in isolation.
-fn cargo_in_lab(subcommand: &str) -> Result<Command> {
-    let mut cargo = cargo(subcommand);
-    cargo.args(["--config", &isolation::cargo_runner_setting()?]);
-    Ok(cargo)
 }

@@ -6,9 +6,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 
-use crate::system::{cargo, empty_folder, output, run, target_folder, workspace};
+use crate::system::{cargo, empty_folder, run, target_folder, workspace, workspace_members};
 
 /// Call it after the current release build, whose dependencies it borrows.
 pub fn build() -> Result<()> {
@@ -58,13 +57,11 @@ fn build_one(commit: &str, folder: &Path) -> Result<()> {
     run(old_cargo("clean").args(["--release", "--workspace"]))?;
 
     // Optimising its own crates would take several times as long, and no test measures it.
-    let members = output(old_cargo("metadata").args(["--no-deps", "--format-version=1"]))?;
-    let members: Value = serde_json::from_str(&members)?;
-    let names = (members["packages"].as_array().into_iter().flatten())
-        .filter_map(|package| package["name"].as_str());
+    let unoptimised = |name| format!("--config=profile.release.package.{name}.opt-level=0");
+    let members = workspace_members(old_cargo("metadata"))?;
     run(old_cargo("build")
         .args(["--release", "--package", "synrace"])
-        .args(names.map(|name| format!("--config=profile.release.package.{name}.opt-level=0"))))?;
+        .args(members.iter().map(unoptimised)))?;
     fs::rename(target.join("release/synrace"), folder.join("synrace"))?;
     Ok(fs::remove_dir_all(source)?)
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 pub fn workspace() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
@@ -101,6 +102,15 @@ pub fn cargo(subcommand: &str) -> Command {
         }
     }
     cargo
+}
+
+/// The names of the packages in the workspace that `metadata`, a `cargo metadata` command, runs in.
+pub fn workspace_members(mut metadata: Command) -> Result<Vec<String>> {
+    let listing = output(metadata.args(["--no-deps", "--format-version=1"]))?;
+    let listing: Value = serde_json::from_str(&listing)?;
+    Ok((listing["packages"].as_array().into_iter().flatten())
+        .filter_map(|package| Some(package["name"].as_str()?.to_owned()))
+        .collect())
 }
 
 /// Creates the folder, or clears it of what an earlier run left.

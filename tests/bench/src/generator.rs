@@ -61,7 +61,7 @@ impl Play {
 }
 
 /// What one core spent on one play.
-#[derive(Clone, Copy, Default, derive_more::Add, derive_more::Sum)]
+#[derive(Clone, Copy, Default, derive_more::Add)]
 pub struct Timing {
     pub frames: u64,
     pub elapsed: Duration,
@@ -69,6 +69,13 @@ pub struct Timing {
     pub busy: Duration,
     /// The part of `busy` that went into making the frames.
     pub generating: Duration,
+}
+
+// Deriving it takes a feature for which `cargo xtask test` would build noq-proto a second time.
+impl std::iter::Sum for Timing {
+    fn sum<I: Iterator<Item = Timing>>(timings: I) -> Timing {
+        timings.fold(Timing::default(), |total, timing| total + timing)
+    }
 }
 
 impl Timing {

@@ -12,17 +12,7 @@ use crate::topology::{Port, ifindex};
 
 /// TCP segments that reached a sink.
 #[repr(C)]
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Pod,
-    Zeroable,
-    derive_more::Add,
-    derive_more::Sub,
-    derive_more::Sum,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable, derive_more::Add, derive_more::Sub)]
 pub struct Arrivals {
     pub translated: u64,
     pub untranslated: u64,
@@ -83,7 +73,7 @@ impl Sinks {
         by_core
             .iter()
             .map(|bytes| pod_read_unaligned::<Arrivals>(bytes))
-            .sum()
+            .fold(Arrivals::zeroed(), |total, core| total + core)
     }
 
     pub fn forget_resets(&self) {

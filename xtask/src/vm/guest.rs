@@ -24,11 +24,19 @@ const TIME_LIMIT: &str = "30m";
 /// with random addresses, above all, QEMU would translate each program anew at every start.
 /// The kernel's check of its timer fails on a busy machine.
 const KERNEL_FLAGS: &str = "console=ttyS0 quiet panic=-1 oops=panic panic_on_warn=1 no_timer_check \
-    norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests";
+    maxcpus=1 norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests";
 
-pub fn run(kernel: &Kernel, suites: &[PathBuf], arguments: &[&str]) -> Result<()> {
+pub struct TestCommand {
+    /// Starts the second CPU, which then stays online.
+    pub two_cpus: bool,
+    pub program: PathBuf,
+    pub arguments: Vec<String>,
+}
+
+/// `on_line` gets each line of the guest's console.
+pub fn run(kernel: &Kernel, commands: &[TestCommand], on_line: impl Fn(&str)) -> Result<()> {
     let series = kernel.series;
-    let initramfs = pack(&kernel.root(), &job(suites, arguments)?)?;
+    let initramfs = pack(&kernel.root(), &job(commands)?)?;
     let mut qemu = (qemu(&kernel.image(), &initramfs).stdin(Stdio::null()))
         .stdout(Stdio::piped())
         .spawn()
@@ -40,7 +48,7 @@ pub fn run(kernel: &Kernel, suites: &[PathBuf], arguments: &[&str]) -> Result<()
         let line = line.trim_end();
         passed |= line == SUCCESS;
         if !line.is_empty() {
-            println!("{series:>4} | {line}");
+            on_line(line);
         }
     }
     let status = qemu.wait()?;
@@ -85,21 +93,28 @@ fn has_kvm() -> bool {
 }
 
 /// The script that tells `init.sh` what to run.
-fn job(suites: &[PathBuf], arguments: &[&str]) -> Result<String> {
+fn job(commands: &[TestCommand]) -> Result<String> {
     let quote = |word: &str| format!("'{}'", word.replace('\'', r"'\''"));
     let in_guest = |path: &Path| quote(&format!("/host{}", path.display()));
     let binary = match env::var_os("SYNRACE_BIN") {
         Some(path) => absolute(path)?,
         None => target_folder()?.join("release/synrace"),
     };
-    let arguments: Vec<_> = arguments.iter().map(|word| quote(word)).collect();
     let mut job = format!(
         "export SYNRACE_BIN={} SYNRACE_UNPACKED={}\n",
         in_guest(&binary),
         in_guest(&unpacked_folder()?),
     );
-    for suite in suites {
-        job += &format!("suite {} {}\n", in_guest(suite), arguments.join(" "));
+    for command in commands {
+        if command.two_cpus {
+            job += "echo 1 >/sys/devices/system/cpu/cpu1/online\n";
+        }
+        let arguments: Vec<_> = command.arguments.iter().map(|word| quote(word)).collect();
+        job += &format!(
+            "suite {} {}\n",
+            in_guest(&command.program),
+            arguments.join(" ")
+        );
     }
     Ok(job)
 }

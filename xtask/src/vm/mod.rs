@@ -5,6 +5,8 @@ mod kernel;
 
 use std::panic::resume_unwind;
 use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Mutex;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
@@ -12,14 +14,22 @@ use clap::Args;
 use clap::builder::PossibleValuesParser;
 use serde_json::Value;
 
-use crate::system::{cargo, output};
-use crate::{packages, prepare};
+use crate::packages::{BUILD, LAB, TESTS, VM};
+use crate::prepare::prepare;
+use crate::retries;
+use crate::system::output;
+use crate::test::cargo_test;
+use guest::TestCommand;
 use kernel::Kernel;
 
 /// Each series, and the tests that are about the other one.
 const SERIES: [(&str, &str); 2] = [("6.1", "linux_6_12::"), ("6.12", "linux_6_1::")];
 
 const SUITES: [&str; 2] = ["packets", "vm"];
+
+/// Only these get a second CPU. An emulated CPU spins while it waits for one that the machine has
+/// descheduled, which doubles what the other tests cost.
+const PARALLEL_TESTS: &str = "two_cpus::";
 
 #[derive(Args)]
 pub struct Options {
@@ -28,7 +38,7 @@ pub struct Options {
     /// Boot only this kernel
     #[arg(long, value_parser = PossibleValuesParser::new(SERIES.map(|(series, _)| series)))]
     kernel: Option<String>,
-    /// Only fetch the kernels and build the tests
+    /// Only install the packages, fetch the kernels and build the tests
     #[arg(long)]
     no_run: bool,
 }
@@ -38,10 +48,7 @@ pub fn run(options: &Options, yes: bool) -> Result<()> {
         cfg!(target_arch = "x86_64"),
         "the guests run this machine's programs on amd64 kernels; use an x86-64 machine"
     );
-    prepare(&[packages::BUILD, packages::LAB, packages::TESTS], yes)?;
-    if !options.no_run {
-        packages::ensure(packages::VM, yes)?;
-    }
+    prepare(&[BUILD, LAB, TESTS, VM], yes)?;
     let wanted = |series| options.kernel.as_deref().is_none_or(|only| only == series);
     let chosen = SERIES.into_iter().filter(|(series, _)| wanted(*series));
     let kernels: Vec<_> = chosen
@@ -49,18 +56,18 @@ pub fn run(options: &Options, yes: bool) -> Result<()> {
         .collect::<Result<_>>()?;
     let suites = build_suites()?;
 
+    let consoles = Mutex::new(String::new());
     let test = |(kernel, foreign_tests): &(Kernel, &str)| {
-        // One at a time, so that the packet-level tests share one load of the datapath.
-        let mut arguments = vec!["--test-threads=1", "--color=never", "--skip", foreign_tests];
-        arguments.extend(options.filters.iter().map(String::as_str));
-        if !options.filters.is_empty() {
-            arguments.push("--nocapture");
-        }
         kernel.fetch()?;
         if options.no_run {
             return Ok(());
         }
-        guest::run(kernel, &suites, &arguments)
+        let commands = commands(&suites, foreign_tests, &options.filters)?;
+        guest::run(kernel, &commands, |line| {
+            let series = kernel.series;
+            println!("{series:>4} | {line}");
+            *consoles.lock().expect("no guest panics") += &format!("{line} (Linux {series})\n");
+        })
     };
     let failures: Vec<_> = thread::scope(|scope| {
         let start = |kernel| scope.spawn(move || test(kernel));
@@ -70,18 +77,54 @@ pub fn run(options: &Options, yes: bool) -> Result<()> {
             .map(|error| format!("{error:#}"))
             .collect()
     });
+    if !options.no_run {
+        print!("{}", retries::summary(&consoles.into_inner()?));
+    }
     ensure!(failures.is_empty(), "{}", failures.join("; "));
     Ok(())
 }
 
+/// What a guest runs: each suite on one CPU, and then the parallel tests on two.
+fn commands(
+    suites: &[PathBuf],
+    foreign_tests: &str,
+    filters: &[String],
+) -> Result<Vec<TestCommand>> {
+    // One at a time, so that the packet-level tests share one load of the datapath.
+    let mut flags = vec!["--test-threads=1", "--color=never", "--skip", foreign_tests];
+    flags.extend((!filters.is_empty()).then_some("--nocapture"));
+    let (mut commands, mut parallel_commands) = (Vec::new(), Vec::new());
+    for suite in suites {
+        let command = |two_cpus, selection: Vec<&str>| TestCommand {
+            two_cpus,
+            program: suite.clone(),
+            arguments: (flags.iter().copied().chain(selection))
+                .map(String::from)
+                .collect(),
+        };
+        let mut others = vec!["--skip", PARALLEL_TESTS];
+        others.extend(filters.iter().map(String::as_str));
+        commands.push(command(false, others));
+
+        let listing = output(Command::new(suite).arg("--list").args(filters))?;
+        let parallel: Vec<_> = (listing.lines())
+            .filter_map(|line| line.strip_suffix(": test"))
+            .filter(|name| name.contains(PARALLEL_TESTS))
+            .collect();
+        if !parallel.is_empty() {
+            parallel_commands.push(command(true, parallel));
+        }
+    }
+    commands.append(&mut parallel_commands);
+    Ok(commands)
+}
+
 fn build_suites() -> Result<Vec<PathBuf>> {
-    // Emulation magnifies what unoptimised code costs, so the busiest crates are built again.
-    let optimise = |name| format!("--config=profile.test.package.{name}.opt-level=2");
-    // The whole workspace, for the same features, and so the same dependencies, as `xtask test`.
     let messages = output(
-        cargo("test")
-            .args(["--workspace", "--no-run"])
-            .args(["synrace-tests", "synrace-lab", "etherparse"].map(optimise))
+        cargo_test()?
+            // Emulation magnifies what unoptimised code costs.
+            .arg("--config=profile.release.package.synrace-tests.opt-level=1")
+            .arg("--no-run")
             .arg("--message-format=json-render-diagnostics")
             .args(SUITES.iter().flat_map(|suite| ["--test", suite])),
     )?;
