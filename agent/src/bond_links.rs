@@ -9,16 +9,13 @@ const DRAINED: u8 = 128;
 /// The bond judges its subtunnels itself, so a link's probes have no say here.
 pub fn links_for_bond(links: &[Link], draining: LinkSet) -> Vec<synrace_bond::Link> {
     let describe = |link: &Link| {
+        let interface = link.attached().filter(|_| !link.is_stopped_by_quota())?;
         let usable = (Family::ALL.into_iter()).filter(|family| link.is_usable(*family));
+        let addresses = usable.filter_map(|family| link.uplink(family).address);
         Some(synrace_bond::Link {
             interface: link.name.clone(),
-            ifindex: link
-                .attached()
-                .filter(|_| !link.is_stopped_by_quota())?
-                .index,
-            addresses: usable
-                .filter_map(|family| link.uplink(family).address)
-                .collect(),
+            ifindex: interface.index,
+            addresses: addresses.collect(),
             mtu: link.mtu,
             rank: link.tier as u8 + u8::from(draining.contains(link.slot)) * DRAINED,
         })

@@ -171,8 +171,6 @@ fn print(out: &mut impl Write, report: &(impl Display + Serialize), json: bool) 
 
 /// As after `synrace flows | head`. Errors of sockets carry a context, so they do not match.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.chain().count() == 1
-        && error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    let kind = error.downcast_ref().map(io::Error::kind);
+    error.chain().count() == 1 && kind == Some(io::ErrorKind::BrokenPipe)
 }

@@ -15,11 +15,11 @@ pub struct Folders {
     /// Where the control socket is
     #[arg(long, global = true, value_name = "DIR")]
     #[arg(default_value = "/run/synrace")]
-    pub run_dir: PathBuf,
+    run_dir: PathBuf,
     /// Where the quotas' counts are kept across reboots
     #[arg(long, global = true, value_name = "DIR")]
     #[arg(default_value = "/var/lib/synrace")]
-    pub state_dir: PathBuf,
+    state_dir: PathBuf,
 }
 
 /// Holds the locks. When dropped, it removes the folders if they are empty.

@@ -22,13 +22,13 @@ use crate::{log, preflight};
 
 /// How often to look at what the kernel does not announce, and to retry what failed.
 const INSPECTION: Duration = Duration::from_secs(1);
-/// Changes come in bursts, and each look at the network reads all of it.
+/// Changes come in bursts, and each reconcile reads the whole network.
 const LEAST_PAUSE: Duration = Duration::from_millis(20);
 
 struct Hub {
     config: Config,
     installation: Installation,
-    /// What the latest look at the machine failed with.
+    /// What the latest reconcile or inspection failed with.
     failure: Option<String>,
     other_firewalls: OtherFirewalls,
 }
@@ -84,15 +84,15 @@ impl Hub {
     ) -> Result<()> {
         let mut inspections = interval(INSPECTION);
         inspections.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut next_look = None;
+        let mut next_reconcile = None;
         loop {
             tokio::select! {
                 changed = watch.changed() => {
                     self.other_firewalls.is_current &= changed? != Change::Firewall;
-                    next_look.get_or_insert(Instant::now() + LEAST_PAUSE);
+                    next_reconcile.get_or_insert(Instant::now() + LEAST_PAUSE);
                 }
-                () = sleep_until(next_look.unwrap_or_else(Instant::now)), if next_look.is_some() => {
-                    next_look = None;
+                () = sleep_until(next_reconcile.unwrap_or_else(Instant::now)), if next_reconcile.is_some() => {
+                    next_reconcile = None;
                     self.attempt(Installation::reconcile);
                 }
                 _ = inspections.tick() => self.inspect(),
@@ -122,13 +122,10 @@ impl Hub {
         }
         let firewalls = &mut self.other_firewalls;
         if firewalls.reading.is_none() && !mem::replace(&mut firewalls.is_current, true) {
-            let (egress, families) = (
-                self.config.settings.egress.clone(),
-                self.installation.families(),
-            );
-            firewalls.reading = Some(spawn_blocking(move || {
-                other_firewalls::warnings(&egress, families)
-            }));
+            let egress = self.config.settings.egress.clone();
+            let families = self.installation.families();
+            let read = move || other_firewalls::warnings(&egress, families);
+            firewalls.reading = Some(spawn_blocking(read));
         }
     }
 
@@ -153,19 +150,11 @@ impl Hub {
     fn status(&self) -> Result<HubStatus> {
         let report = (self.installation.report())
             .context("the hub is running but carries nothing; its log says why")?;
-        let Config {
-            settings, peers, ..
-        } = &self.config;
-        let name = |key| {
-            peers
-                .iter()
-                .find(|peer| peer.public_key == key)?
-                .name
-                .clone()
-        };
-        let peers = report.peers.into_iter().map(|bond| PeerStatus {
-            name: name(bond.public_key),
-            bond,
+        let (settings, configured) = (&self.config.settings, &self.config.peers);
+        let peers = report.peers.into_iter().map(|bond| {
+            let peer = (configured.iter()).find(|peer| peer.public_key == bond.public_key);
+            let name = peer.and_then(|peer| peer.name.clone());
+            PeerStatus { name, bond }
         });
         let warnings = self.failure.iter().chain(&self.other_firewalls.warnings);
         Ok(HubStatus {

@@ -9,11 +9,11 @@ use std::thread;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use synrace_core::quota::Ledger;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::report::text::printable;
-use synrace_core::quota::Ledger;
 
 const VERSION: u64 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -29,13 +29,13 @@ struct Versioned<T> {
 }
 
 #[derive(Debug)]
-pub enum Unread {
+pub enum ReadError {
     Damaged(String),
     /// It may be sound, and so stays where it is.
     Foreign(String),
 }
 
-impl Unread {
+impl ReadError {
     pub fn describe(&self, path: &Path) -> String {
         let path = path.display();
         match self {
@@ -51,18 +51,18 @@ impl Unread {
     }
 }
 
-pub fn read(path: &Path) -> Result<Ledger, Unread> {
+pub fn read(path: &Path) -> Result<Ledger, ReadError> {
     let mut bytes = Vec::new();
     match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Ledger::default()),
-        Err(error) => return Err(Unread::Foreign(format!("cannot be read ({error})"))),
+        Err(error) => return Err(ReadError::Foreign(format!("cannot be read ({error})"))),
         Ok(_) => {}
     }
-    let damaged = |error: serde_json::Error| Unread::Damaged(error.to_string());
+    let damaged = |error: serde_json::Error| ReadError::Damaged(error.to_string());
     let file: Versioned<serde_json::Value> = serde_json::from_slice(&bytes).map_err(damaged)?;
     if file.version > VERSION {
         let why = format!("is from a newer synrace (format {})", file.version);
-        return Err(Unread::Foreign(why));
+        return Err(ReadError::Foreign(why));
     }
     serde_json::from_value(file.rest).map_err(damaged)
 }
@@ -71,10 +71,7 @@ pub fn read(path: &Path) -> Result<Ledger, Unread> {
 fn write(path: &Path, ledger: &Ledger) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     if !folder.exists() {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(folder)?;
+        (DirBuilder::new().recursive(true).mode(0o700)).create(folder)?;
         File::open(folder.join(".."))?.sync_all()?;
     }
     let contents = Versioned {
@@ -96,7 +93,7 @@ fn set_aside(path: &Path) -> io::Result<PathBuf> {
     fs::rename(path, &free).map(|()| free)
 }
 
-/// A ledger to save, or a request for word once the latest has been tried.
+/// A ledger to save, or a request to be told once saving the latest has been tried.
 enum Job {
     Save(Ledger),
     Flush(mpsc::Sender<()>),
@@ -105,38 +102,36 @@ enum Job {
 pub struct QuotaFile {
     jobs: mpsc::Sender<Job>,
     write_failure: watch::Receiver<Option<String>>,
-    /// Told for as long as this agent runs, since its counts are too low.
+    /// Reported for as long as this agent runs, since its counts are too low.
     damage: Option<String>,
 }
 
 impl QuotaFile {
     /// A file that cannot be used is reported, and gives an empty ledger.
     pub fn open(path: PathBuf) -> io::Result<(Self, Ledger)> {
-        let (mut damage, mut in_the_way) = (None, None);
-        let ledger = read(&path).unwrap_or_else(|unread| {
-            let mut text = unread.describe(&path);
-            if let Unread::Damaged(_) = unread
+        let (mut damage, mut keep_reason) = (None, None);
+        let ledger = read(&path).unwrap_or_else(|error| {
+            let mut text = error.describe(&path);
+            if let ReadError::Damaged(_) = error
                 && let Ok(kept) = set_aside(&path)
             {
                 text = format!("{text} (it is now {})", kept.display());
                 damage = Some(text.clone());
             } else {
-                in_the_way = Some(text.clone());
+                keep_reason = Some(text.clone());
             }
             warn!("{}", printable(&text));
             Ledger::default()
         });
-        let ((jobs, inbox), (failure, write_failure)) =
-            (mpsc::channel(), watch::channel(in_the_way.clone()));
-        thread::Builder::new().spawn(move || keep_writing(&path, in_the_way, &inbox, &failure))?;
-        Ok((
-            Self {
-                jobs,
-                write_failure,
-                damage,
-            },
-            ledger,
-        ))
+        let (jobs, inbox) = mpsc::channel();
+        let (failure, write_failure) = watch::channel(keep_reason.clone());
+        thread::Builder::new().spawn(move || keep_writing(&path, keep_reason, &inbox, &failure))?;
+        let file = Self {
+            jobs,
+            write_failure,
+            damage,
+        };
+        Ok((file, ledger))
     }
 
     pub fn save(&self, ledger: Ledger) {
@@ -145,10 +140,8 @@ impl QuotaFile {
     }
 
     pub fn problem(&self) -> Option<String> {
-        self.write_failure
-            .borrow()
-            .clone()
-            .or_else(|| self.damage.clone())
+        let write_failure = self.write_failure.borrow().clone();
+        write_failure.or_else(|| self.damage.clone())
     }
 
     /// Waits for one more attempt at whatever is unsaved. Returns false if the disk is too slow.
@@ -159,12 +152,12 @@ impl QuotaFile {
     }
 }
 
-/// `in_the_way` says why the file that is there must not be replaced.
+/// `keep_reason` says why the file that is there must not be replaced.
 fn keep_writing(
     path: &Path,
-    mut in_the_way: Option<String>,
+    mut keep_reason: Option<String>,
     jobs: &mpsc::Receiver<Job>,
-    told: &watch::Sender<Option<String>>,
+    failures: &watch::Sender<Option<String>>,
 ) {
     let mut unsaved = None;
     loop {
@@ -172,7 +165,7 @@ fn keep_writing(
             Err(RecvTimeoutError::Disconnected) => return,
             first => first.ok(),
         };
-        // Dropping these at the end of the turn is the word that they wait for.
+        // Dropping these senders at the end of the turn wakes the callers of `flush`.
         let mut waiting = Vec::new();
         for job in first.into_iter().chain(jobs.try_iter()) {
             match job {
@@ -181,8 +174,8 @@ fn keep_writing(
             }
         }
         let Some(ledger) = &unsaved else { continue };
-        in_the_way.take_if(|_| path.try_exists().is_ok_and(|exists| !exists));
-        let failure = in_the_way.clone().or_else(|| {
+        keep_reason.take_if(|_| path.try_exists().is_ok_and(|exists| !exists));
+        let failure = keep_reason.clone().or_else(|| {
             let error = write(path, ledger).err()?;
             Some(format!(
                 "cannot save the quotas' counts in {} ({error}); make room there, or choose another \
@@ -191,7 +184,7 @@ fn keep_writing(
             ))
         });
         unsaved.take_if(|_| failure.is_none());
-        if told.send_replace(failure.clone()) != failure {
+        if failures.send_replace(failure.clone()) != failure {
             match failure {
                 Some(text) => warn!("{}", printable(&text)),
                 None => info!("the quotas' counts are being saved again"),

@@ -2,42 +2,38 @@
 
 use std::collections::BTreeMap;
 
-macro_rules! reasons {
-    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq)]
-        pub enum Reason { $($(#[$doc])* $variant,)* }
+use strum::{EnumCount, VariantNames};
 
-        const NAMES: &[&str] = &[$($name,)*];
-    };
-}
-
-reasons! {
-    QueueFull = "queue_full",
+/// In snake case, the names are the metrics' labels.
+#[derive(Clone, Copy, Debug, PartialEq, EnumCount, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum Reason {
+    QueueFull,
     /// CoDel dropped it, because its flow keeps a standing queue.
-    QueueDelay = "queue_delay",
+    QueueDelay,
     /// It was queued for more than a second.
-    Stale = "stale",
-    SessionEnded = "session_ended",
-    Duplicate = "duplicate",
-    Incomplete = "incomplete",
-    MalformedPacket = "malformed_packet",
-    MalformedFrame = "malformed_frame",
-    UnexpectedFrame = "unexpected_frame",
-    ForbiddenDestination = "forbidden_destination",
-    NoSuchHost = "no_such_host",
-    NoSuchConnection = "no_such_connection",
-    HandshakeLimit = "handshake_limit",
-    HandshakeFailed = "handshake_failed",
+    Stale,
+    SessionEnded,
+    Duplicate,
+    Incomplete,
+    MalformedPacket,
+    MalformedFrame,
+    UnexpectedFrame,
+    ForbiddenDestination,
+    NoSuchHost,
+    NoSuchConnection,
+    HandshakeLimit,
+    HandshakeFailed,
     /// A TCP segment that belongs to no stream. It is answered with a reset.
-    NoSuchStream = "no_such_stream",
+    NoSuchStream,
     /// Its SYN is held until the hub has connected.
-    StreamOpening = "stream_opening",
-    DeviceError = "device_error",
-    SocketError = "socket_error",
+    StreamOpening,
+    DeviceError,
+    SocketError,
 }
 
 #[derive(Clone, Default)]
-pub struct Drops([u64; NAMES.len()]);
+pub struct Drops([u64; Reason::COUNT]);
 
 impl Drops {
     pub fn count(&mut self, reason: Reason) {
@@ -49,8 +45,7 @@ impl Drops {
     }
 
     pub fn by_name(&self) -> BTreeMap<String, u64> {
-        (NAMES.iter().map(|name| (*name).to_owned()))
-            .zip(self.0)
-            .collect()
+        let names = Reason::VARIANTS.iter().map(|name| (*name).to_owned());
+        names.zip(self.0).collect()
     }
 }

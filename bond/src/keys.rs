@@ -1,10 +1,10 @@
 //! Ed25519 keys, written as 32 bytes of Base64.
 
-use std::fmt;
 use std::io;
 use std::str::FromStr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use derive_more::{Debug, Display};
 use ring::hmac;
 use ring::rand::SystemRandom;
 use ring::signature::{Ed25519KeyPair, KeyPair};
@@ -16,12 +16,17 @@ const KEY_BYTES: usize = 32;
 #[error("a key is 44 characters of Base64, as `synrace keygen` makes them")]
 pub struct NotAKey;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(try_from = "String", into = "String")]
+#[display("{}", BASE64_STANDARD.encode(_0))]
+#[debug("{self}")]
 pub struct PublicKey(pub(crate) [u8; KEY_BYTES]);
 
 /// Has no `Display`, so that it cannot end up in a log by accident.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
+#[debug("the private key of {public}")]
 pub struct PrivateKey {
     pub(crate) seed: [u8; KEY_BYTES],
     public: PublicKey,
@@ -71,12 +76,6 @@ impl FromStr for PrivateKey {
     }
 }
 
-impl fmt::Debug for PrivateKey {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "the private key of {}", self.public)
-    }
-}
-
 impl FromStr for PublicKey {
     type Err = NotAKey;
 
@@ -96,18 +95,6 @@ impl TryFrom<String> for PublicKey {
 impl From<PublicKey> for String {
     fn from(key: PublicKey) -> Self {
         key.to_string()
-    }
-}
-
-impl fmt::Display for PublicKey {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(&BASE64_STANDARD.encode(self.0))
-    }
-}
-
-impl fmt::Debug for PublicKey {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

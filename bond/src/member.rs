@@ -13,6 +13,7 @@ use crate::transport::{Counters, Subtunnel, UdpSink, Unacked};
 const RATE_PERIOD: Duration = Duration::from_secs(1);
 const LOSS_PERIOD: Duration = Duration::from_secs(10);
 
+#[derive(Default)]
 pub struct Member {
     pub id: usize,
     pub link: String,
@@ -31,11 +32,7 @@ impl Member {
             id,
             link,
             rank,
-            subtunnel: None,
-            is_established: false,
-            reason: None,
-            earlier: Counters::default(),
-            history: VecDeque::new(),
+            ..Self::default()
         }
     }
 
@@ -72,17 +69,8 @@ impl Member {
     }
 
     fn counters(&self) -> Counters {
-        let Some(subtunnel) = &self.subtunnel else {
-            return self.earlier;
-        };
-        let (a, b) = (self.earlier, subtunnel.tracker.counters);
-        Counters {
-            sent_packets: a.sent_packets + b.sent_packets,
-            lost_packets: a.lost_packets + b.lost_packets,
-            sent_bytes: a.sent_bytes + b.sent_bytes,
-            delivered_bytes: a.delivered_bytes + b.delivered_bytes,
-            received_bytes: a.received_bytes + b.received_bytes,
-        }
+        let current = self.subtunnel.as_ref().map(|one| one.tracker.counters);
+        self.earlier + current.unwrap_or_default()
     }
 
     pub fn path(&self) -> Option<Path> {

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 
 use lru::LruCache;
 use rangemap::RangeSet;
+use smart_default::SmartDefault;
 
 use crate::drops::{Drops, Reason};
 use crate::frame::Fragment;
@@ -19,19 +20,12 @@ struct Unfinished {
     present: RangeSet<usize>,
 }
 
+#[derive(SmartDefault)]
 pub struct Reassembly {
     /// The latest finished packet number, indexed by that number modulo the window.
     finished: Vec<u32>,
+    #[default(LruCache::sparse(MAX_UNFINISHED))]
     unfinished: LruCache<u32, Unfinished>,
-}
-
-impl Default for Reassembly {
-    fn default() -> Self {
-        Self {
-            finished: Vec::new(),
-            unfinished: LruCache::sparse(MAX_UNFINISHED),
-        }
-    }
 }
 
 impl Reassembly {

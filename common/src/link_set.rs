@@ -1,9 +1,24 @@
-use std::ops::{BitAnd, BitAndAssign, BitOr, BitOrAssign, Not};
+use std::ops::Not;
 
 use bytemuck::{Pod, Zeroable};
+use derive_more::{BitAnd, BitAndAssign, BitOr, BitOrAssign};
 
 /// A set of links, each known by its slot. The datapath's `link_set` has the same bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Pod,
+    Zeroable,
+    BitAnd,
+    BitAndAssign,
+    BitOr,
+    BitOrAssign,
+)]
 #[repr(transparent)]
 pub struct LinkSet(pub u8);
 
@@ -46,26 +61,7 @@ impl LinkSet {
 
 impl FromIterator<usize> for LinkSet {
     fn from_iter<Slots: IntoIterator<Item = usize>>(slots: Slots) -> Self {
-        slots
-            .into_iter()
-            .map(Self::of)
-            .fold(Self::NONE, Self::bitor)
-    }
-}
-
-impl BitAnd for LinkSet {
-    type Output = Self;
-
-    fn bitand(self, other: Self) -> Self {
-        Self(self.0 & other.0)
-    }
-}
-
-impl BitOr for LinkSet {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+        Self(slots.into_iter().fold(0, |bits, slot| bits | 1 << slot))
     }
 }
 
@@ -74,17 +70,5 @@ impl Not for LinkSet {
 
     fn not(self) -> Self {
         Self(!self.0)
-    }
-}
-
-impl BitAndAssign for LinkSet {
-    fn bitand_assign(&mut self, other: Self) {
-        self.0 &= other.0;
-    }
-}
-
-impl BitOrAssign for LinkSet {
-    fn bitor_assign(&mut self, other: Self) {
-        self.0 |= other.0;
     }
 }

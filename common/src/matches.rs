@@ -50,10 +50,8 @@ impl Prefix {
     fn of_net(net: IpNet) -> Self {
         let family = [Family::of(net.addr()) as u8, 0];
         let bytes = [&family[..], &Address::from(net.network()).octets].concat();
-        Self::new(
-            &bytes,
-            16 + 128 - u32::from(net.max_prefix_len() - net.prefix_len()),
-        )
+        let host_bits = u32::from(net.max_prefix_len() - net.prefix_len());
+        Self::new(&bytes, 16 + 128 - host_bits)
     }
 
     /// Ports split into prefixes just as the addresses with those last 16 bits do.
@@ -126,10 +124,7 @@ impl Matches {
         (0..).zip(&self.0).flat_map(move |(field, sets)| {
             let mut around: Vec<(Prefix, RuleSet)> = Vec::new();
             sets.iter().map(move |(prefix, own)| {
-                while around
-                    .pop_if(|(outer, _)| !outer.contains(prefix))
-                    .is_some()
-                {}
+                around.retain(|(outer, _)| outer.contains(prefix));
                 let mut set = around.last().map(|(_, set)| *set).unwrap_or_default();
                 (set.words.iter_mut().zip(own.words)).for_each(|(word, own)| *word |= own);
                 around.push((*prefix, set));

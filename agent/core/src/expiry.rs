@@ -61,14 +61,8 @@ pub fn is_live_in_bond(
 
 /// Keeps sweeping under a quarter of a percent of a core, unless flows are being turned away.
 pub fn pause_after_sweep(took: Duration, timeouts: &Timeouts, is_overflowing: bool) -> Duration {
-    let Timeouts {
-        tcp_established,
-        tcp_transitory,
-        udp,
-        icmp,
-        ..
-    } = *timeouts;
-    let shortest = tcp_established.min(tcp_transitory).min(udp).min(icmp);
+    let tcp = timeouts.tcp_established.min(timeouts.tcp_transitory);
+    let shortest = tcp.min(timeouts.udp).min(timeouts.icmp);
     let usual = Duration::from_secs((shortest / 2).clamp(1, 10).into());
     usual.max(took * if is_overflowing { 20 } else { 400 })
 }
@@ -76,9 +70,8 @@ pub fn pause_after_sweep(took: Duration, timeouts: &Timeouts, is_overflowing: bo
 /// Without an agent the map evicts flows uncounted. A flow that was there when a sweep began was
 /// either seen or removed during it, so this many at least are missing.
 pub fn evicted(before: FlowCounts, seen: u64, after: FlowCounts) -> u64 {
-    before
-        .live()
-        .saturating_sub(seen + after.removed.saturating_sub(before.removed))
+    let removed = after.removed.saturating_sub(before.removed);
+    before.live().saturating_sub(seen + removed)
 }
 
 #[cfg(test)]

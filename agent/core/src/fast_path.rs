@@ -22,10 +22,9 @@ pub struct OtherPrograms {
 
 impl Choice {
     pub fn new(path: FastPath, reason: impl Into<String>) -> Self {
-        let reason = reason.into();
         Self {
             path,
-            reason,
+            reason: reason.into(),
             spares_ingress: false,
         }
     }
@@ -86,9 +85,8 @@ pub fn choose(
         return Choice::new(wanted, "as configured");
     }
     if let Some(kind) = &interface.kind {
-        return tc(&format!(
-            "it is virtual ({kind}), where XDP is not always safe"
-        ));
+        let reason = format!("it is virtual ({kind}), where XDP is not always safe");
+        return tc(&reason);
     }
     match features {
         Some(_) => Choice::new(FastPath::Xdp, "its driver supports it"),

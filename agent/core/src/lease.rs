@@ -9,7 +9,7 @@ const LONGEST: Duration = Duration::from_secs(20);
 /// A renewal costs as much as 30 fast packets, so their rate is held to this in each direction.
 const RENEWALS_PER_SECOND: u64 = 5000;
 
-/// Someone who has just changed the firewall expects it to bite.
+/// After a change to the firewall, its new rules should soon apply to offloaded flows too.
 const AFTER_FIREWALL_CHANGE: Duration = Duration::from_secs(60);
 
 pub fn length(flows: u64, firewall_changed: Option<Instant>, now: Instant) -> Duration {

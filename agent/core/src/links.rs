@@ -162,11 +162,8 @@ fn with_default_routes(config: &Config, network: &Network, site: &Site) -> Vec<W
                 .map(|route| (route.family, route.metric))
                 .min();
             let is_new = link_slot(&interface.name, site).is_none();
-            let is_in_rule = config
-                .rule
-                .iter()
-                .flat_map(Rule::links)
-                .any(|name| *name == interface.name);
+            let mut in_rules = config.rule.iter().flat_map(Rule::links);
+            let is_in_rule = in_rules.any(|name| *name == interface.name);
             (metric.is_some() || !is_new || is_in_rule).then_some((is_new, metric, &interface.name))
         })
         .collect();

@@ -4,25 +4,19 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
+use smart_default::SmartDefault;
 
 const REPEAT_AFTER: Duration = Duration::from_secs(60);
 const MAX_MESSAGES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 /// When each message was last let through.
-pub struct LogLimit(LruCache<String, Instant>);
-
-impl Default for LogLimit {
-    fn default() -> Self {
-        Self(LruCache::new(MAX_MESSAGES))
-    }
-}
+#[derive(SmartDefault)]
+pub struct LogLimit(#[default(LruCache::new(MAX_MESSAGES))] LruCache<String, Instant>);
 
 impl LogLimit {
     pub fn admits(&mut self, now: Instant, message: &str) -> bool {
-        let is_due = self
-            .0
-            .get(message)
-            .is_none_or(|then| now - *then >= REPEAT_AFTER);
+        let last = self.0.get(message);
+        let is_due = last.is_none_or(|then| now - *then >= REPEAT_AFTER);
         if is_due {
             self.0.put(message.into(), now);
         }

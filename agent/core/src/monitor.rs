@@ -16,13 +16,13 @@ const IDLE_POLL: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(20);
 /// While a flow waits for a verdict, every step that falls between two polls adds to its gap.
 const URGENT_POLL: Duration = Duration::from_millis(4);
-const STAY_ALERT: Duration = Duration::from_secs(2);
+const FAST_POLLING: Duration = Duration::from_secs(2);
 
 pub struct Monitor {
     families: [FamilyMonitor; 2],
     /// When `poll` should next be called.
     pub due: Instant,
-    alert_until: Instant,
+    poll_fast_until: Instant,
     last_poll: Learned,
 }
 
@@ -32,8 +32,8 @@ struct FamilyMonitor {
     failback: Failback,
     failing_back: [LinkSet; MAX_LINKS],
     /// By link: the outage whose flows were last reset.
-    abandoned: [Option<Instant>; MAX_LINKS],
-    /// How often that has happened. It is added to the snapshot's epoch, so each thread can end a
+    given_up: [Option<Instant>; MAX_LINKS],
+    /// How many times its flows were reset. It is added to the snapshot's epoch, so each thread can end a
     /// link's flows without knowing of the other.
     epochs: [u8; MAX_LINKS],
 }
@@ -42,7 +42,7 @@ struct FamilyMonitor {
 pub struct Poll {
     pub probes: Vec<Probe>,
     /// The links that have now been down for the grace period.
-    pub abandoned: Vec<(usize, Family)>,
+    pub given_up: Vec<(usize, Family)>,
 }
 
 impl Monitor {
@@ -50,7 +50,7 @@ impl Monitor {
         Self {
             families: Default::default(),
             due: now,
-            alert_until: now,
+            poll_fast_until: now,
             last_poll,
         }
     }
@@ -58,17 +58,15 @@ impl Monitor {
     /// At a start, `before` has no links, and the `site` that an earlier agent has left.
     pub fn configure(&mut self, now: Instant, before: &Verdicts, snapshot: &Snapshot) {
         let old = &before.site;
-        for (family, FamilyMonitor { health, .. }) in
-            Family::ALL.into_iter().zip(&mut self.families)
-        {
-            let index = family as usize;
+        for (family, own) in Family::ALL.into_iter().zip(&mut self.families) {
+            let (index, health) = (family as usize, &mut own.health);
             (before.links_replaced_in(snapshot).slots()).for_each(|slot| health.forget(slot));
             health.configure(snapshot.config.health.for_family(family));
             health.set_usable(now, snapshot.site.usable[index]);
             if before.snapshot.links.is_empty() && !old.healthy[index].is_empty() {
                 // A benched link may be only degraded, so it has to be judged afresh.
                 let working = old.healthy[index] | old.benched[index];
-                health.presume_dead(now, old.usable[index] & !working);
+                health.assume_down(now, old.usable[index] & !working);
             }
         }
     }
@@ -113,20 +111,20 @@ impl Monitor {
             }
             for slot in verdicts.snapshot.links.iter().map(|link| link.slot) {
                 let lost_at = own.health.lost_at(slot);
-                if lost_at.is_some_and(|lost| now - lost >= grace) && own.abandoned[slot] != lost_at
+                if lost_at.is_some_and(|lost| now - lost >= grace) && own.given_up[slot] != lost_at
                 {
-                    own.abandoned[slot] = lost_at;
+                    own.given_up[slot] = lost_at;
                     own.epochs[slot] = own.epochs[slot].wrapping_add(1);
-                    poll.abandoned.push((slot, family));
+                    poll.given_up.push((slot, family));
                 }
             }
         }
         let healths = self.families.each_ref().map(|own| &own.health);
+        let is_busy =
+            healths.iter().any(|health| health.is_busy(now)) || now < self.poll_fast_until;
         let pause = match () {
             () if healths.iter().any(|health| health.is_urgent()) => URGENT_POLL,
-            () if healths.iter().any(|health| health.is_busy(now)) || now < self.alert_until => {
-                POLL
-            }
+            () if is_busy => POLL,
             () => IDLE_POLL,
         };
         self.due = now + pause;
@@ -147,7 +145,7 @@ impl Monitor {
                     health.on_flow_waiting(now, slot);
                 }
                 if has_asked {
-                    self.alert_until = now + STAY_ALERT;
+                    self.poll_fast_until = now + FAST_POLLING;
                 }
             }
         }
@@ -207,10 +205,8 @@ mod tests {
     impl World {
         /// `healthy` is what an earlier agent believed.
         fn adopting(healthy: u8) -> Self {
-            let (now, wanted) = (
-                Instant::now(),
-                verdicts(2, "health.targets = ['203.0.113.1']"),
-            );
+            let now = Instant::now();
+            let wanted = verdicts(2, "health.targets = ['203.0.113.1']");
             let mut monitor = Monitor::new(now, Learned::default());
             let mut left = Verdicts::default();
             (left.site, left.site.healthy) = (wanted.site, [LinkSet(healthy); 2]);
@@ -224,10 +220,8 @@ mod tests {
         }
 
         fn run(&mut self, seconds: u64, working: u8) {
-            let (end, snapshot) = (
-                self.now + Duration::from_secs(seconds),
-                self.verdicts.snapshot.clone(),
-            );
+            let end = self.now + Duration::from_secs(seconds);
+            let snapshot = self.verdicts.snapshot.clone();
             while self.monitor.due < end {
                 self.now = self.monitor.due;
                 for probe in self

@@ -2,10 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use etherparse::{
-    IpHeaders, NetSlice, PacketBuilder, PacketBuilderStep, SlicedPacket, TransportSlice,
-};
-
+use etherparse::TransportSlice::{Tcp, Udp};
+use etherparse::{IpHeaders, NetSlice, PacketBuilder, PacketBuilderStep, SlicedPacket};
 use synrace_common::{Family, Flow, FlowKey, PROBE_ID, Port};
 
 use crate::config::Protocol;
@@ -15,15 +13,11 @@ const TCP_CHECKSUM_AT: usize = 16;
 const UDP_CHECKSUM_AT: usize = 6;
 
 fn ip(from: IpAddr, to: IpAddr) -> Option<PacketBuilderStep<IpHeaders>> {
-    match (from, to) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => {
-            Some(PacketBuilder::ipv4(from.octets(), to.octets(), TTL))
-        }
-        (IpAddr::V6(from), IpAddr::V6(to)) => {
-            Some(PacketBuilder::ipv6(from.octets(), to.octets(), TTL))
-        }
-        _ => None,
-    }
+    Some(match (from, to) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), TTL),
+        (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), TTL),
+        _ => return None,
+    })
 }
 
 pub fn write_reset(
@@ -38,12 +32,8 @@ pub fn write_reset(
 
 /// The start of a frame that the port takes as its own. On the way out, the kernel readdresses it.
 fn ethernet_header(port: &Port, to: IpAddr) -> Vec<u8> {
-    [
-        &port.mac[..],
-        &port.mac,
-        &Family::of(to).ether_type().to_be_bytes(),
-    ]
-    .concat()
+    let ether_type = Family::of(to).ether_type().to_be_bytes();
+    [&port.mac[..], &port.mac, &ether_type].concat()
 }
 
 pub fn ping(port: &Port, from: IpAddr, to: IpAddr, sequence: u16) -> Option<Vec<u8>> {
@@ -66,12 +56,10 @@ pub fn first_packet(
 ) -> Option<Vec<u8>> {
     let mut frame = ethernet_header(&Port::default(), to.ip());
     let (ip_at, ip) = (frame.len(), ip(from.ip(), to.ip())?);
+    let (source, destination) = (from.port(), to.port());
     match protocol {
-        Protocol::Tcp => ip
-            .tcp(from.port(), to.port(), 0, 0)
-            .syn()
-            .write(&mut frame, &[]),
-        Protocol::Udp => ip.udp(from.port(), to.port()).write(&mut frame, &[]),
+        Protocol::Tcp => (ip.tcp(source, destination, 0, 0).syn()).write(&mut frame, &[]),
+        Protocol::Udp => ip.udp(source, destination).write(&mut frame, &[]),
         Protocol::Icmp if to.is_ipv4() => ip.icmpv4_echo_request(0, 0).write(&mut frame, &[]),
         Protocol::Icmp => ip.icmpv6_echo_request(0, 0).write(&mut frame, &[]),
     }
@@ -104,32 +92,26 @@ pub fn finish_checksum(frame: &mut [u8]) {
 /// Where the checksum is, and what it should be.
 fn transport_checksum(frame: &[u8]) -> Option<(usize, u16)> {
     let packet = SlicedPacket::from_ethernet(frame).ok()?;
-    let place = |header: &[u8], field| header.as_ptr().addr() - frame.as_ptr().addr() + field;
-    let (at, checksum) = match (packet.transport?, packet.net?) {
-        (TransportSlice::Tcp(tcp), NetSlice::Ipv4(ip)) => (
-            place(tcp.slice(), TCP_CHECKSUM_AT),
-            tcp.calc_checksum_ipv4(ip.header().source(), ip.header().destination()),
-        ),
-        (TransportSlice::Tcp(tcp), NetSlice::Ipv6(ip)) => (
-            place(tcp.slice(), TCP_CHECKSUM_AT),
-            tcp.calc_checksum_ipv6(ip.header().source(), ip.header().destination()),
-        ),
-        (TransportSlice::Udp(udp), NetSlice::Ipv4(ip)) => (
-            place(udp.slice(), UDP_CHECKSUM_AT),
-            udp.to_header().calc_checksum_ipv4_raw(
-                ip.header().source(),
-                ip.header().destination(),
-                udp.payload(),
-            ),
-        ),
-        (TransportSlice::Udp(udp), NetSlice::Ipv6(ip)) => (
-            place(udp.slice(), UDP_CHECKSUM_AT),
-            udp.to_header().calc_checksum_ipv6_raw(
-                ip.header().source(),
-                ip.header().destination(),
-                udp.payload(),
-            ),
-        ),
+    let transport = packet.transport?;
+    let (header, field) = match &transport {
+        Tcp(tcp) => (tcp.slice(), TCP_CHECKSUM_AT),
+        Udp(udp) => (udp.slice(), UDP_CHECKSUM_AT),
+        _ => return None,
+    };
+    let at = header.as_ptr().addr() - frame.as_ptr().addr() + field;
+    let checksum = match (transport, packet.net?) {
+        (Tcp(tcp), NetSlice::Ipv4(ip)) => {
+            tcp.calc_checksum_ipv4(ip.header().source(), ip.header().destination())
+        }
+        (Tcp(tcp), NetSlice::Ipv6(ip)) => {
+            tcp.calc_checksum_ipv6(ip.header().source(), ip.header().destination())
+        }
+        (Udp(udp), NetSlice::Ipv4(ip)) => udp
+            .to_header()
+            .calc_checksum_ipv4(&ip.header().to_header(), udp.payload()),
+        (Udp(udp), NetSlice::Ipv6(ip)) => udp
+            .to_header()
+            .calc_checksum_ipv6(&ip.header().to_header(), udp.payload()),
         _ => return None,
     };
     Some((at, checksum.ok()?))

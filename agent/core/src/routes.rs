@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use synrace_common::{Family, Mark};
 use synrace_net::{DefaultRoute, Interface, MAIN_TABLE, Network};
 
-use crate::config::{Rule, Via};
+use crate::config::{Prefix, Rule, Via};
 use crate::links::Link;
 
 /// The least that IPv6 allows; the kernel takes IPv6 off a smaller link.
@@ -28,16 +28,12 @@ pub struct Route {
 /// The links with a route in our table. Carrier does not matter: the datapath picks the real link.
 /// A family in which no link has an address cannot be translated, and is left to the kernel.
 fn routed(links: &[Link], family: Family) -> impl Iterator<Item = (&Link, &Interface, u32)> {
-    let has_address = links
-        .iter()
-        .any(|link| link.uplink(family).address.is_some());
-    links
-        .iter()
-        .filter(move |_| has_address)
-        .filter_map(move |link| {
-            let interface = link.attached().filter(|interface| interface.is_up)?;
-            Some((link, interface, link.uplink(family).metric?))
-        })
+    let has_address = |link: &Link| link.uplink(family).address.is_some();
+    let can_translate = links.iter().any(has_address);
+    links.iter().filter_map(move |link| {
+        let interface = link.attached().filter(|i| can_translate && i.is_up)?;
+        Some((link, interface, link.uplink(family).metric?))
+    })
 }
 
 pub fn route_mtu(links: &[Link], family: Family) -> u32 {
@@ -93,24 +89,22 @@ pub struct Selector {
     pub bypasses: bool,
 }
 
-fn selectors(rule: &Rule) -> impl Iterator<Item = Selector> {
+fn selectors(rule: &Rule) -> Vec<Selector> {
     let nets = [rule.source, rule.destination];
-    let applies = move |family: &Family| {
-        (nets.iter().flatten()).all(|net| Family::of(net.0.addr()) == *family)
+    let applies =
+        |family: &Family| (nets.iter().flatten()).all(|net| Family::of(net.0.addr()) == *family);
+    let selector = |family| Selector {
+        family,
+        source: rule.source.map(|net| net.0),
+        destination: rule.destination.map(|net| net.0),
+        protocol: rule.protocol.map(|protocol| protocol.number(family)),
+        ports: rule.port.clone().map(|ports| ports.0),
+        mark: rule.fwmark.map(|mark| mark.0),
+        lan: rule.lan.clone(),
+        bypasses: rule.via == Via::Bypass,
     };
-    Family::ALL
-        .into_iter()
-        .filter(applies)
-        .map(|family| Selector {
-            family,
-            source: rule.source.map(|net| net.0),
-            destination: rule.destination.map(|net| net.0),
-            protocol: (rule.protocol).map(|protocol| protocol.number(family)),
-            ports: rule.port.clone().map(|ports| ports.0),
-            mark: rule.fwmark.map(|mark| mark.0),
-            lan: rule.lan.clone(),
-            bypasses: rule.via == Via::Bypass,
-        })
+    let families = Family::ALL.into_iter().filter(applies);
+    families.map(selector).collect()
 }
 
 pub fn for_rules(rules: &[Rule]) -> Vec<Selector> {
@@ -123,28 +117,20 @@ pub fn for_rules(rules: &[Rule]) -> Vec<Selector> {
 /// An interface with a default route that is not a link, such as a management port, must still be
 /// able to answer from its own address.
 pub fn for_other_exits(network: &Network, links: &[Link]) -> Vec<Selector> {
-    let is_link = |ifindex| {
-        links
-            .iter()
-            .filter_map(Link::attached)
-            .any(|link| link.index == ifindex)
-    };
+    let attached = || links.iter().filter_map(Link::attached);
+    let is_link = |ifindex| attached().any(|link| link.index == ifindex);
     let is_exit = |ifindex| {
         (network.default_routes.iter())
             .any(|route| route.table == MAIN_TABLE && route.ifindex == ifindex)
     };
     (network.addresses.iter())
         .filter(|address| is_exit(address.ifindex) && !is_link(address.ifindex))
-        .map(|address| Selector {
-            family: Family::of(address.net.addr()),
-            source: Some(address.net.addr().into()),
-            destination: None,
-            protocol: None,
-            ports: None,
-            mark: None,
-            lan: None,
-            bypasses: true,
+        .map(|address| Rule {
+            source: Some(Prefix(address.net.addr().into())),
+            via: Via::Bypass,
+            ..Rule::default()
         })
+        .flat_map(|rule| selectors(&rule))
         .collect()
 }
 

@@ -37,11 +37,8 @@ pub fn place_links(site: &mut Site, links: &[Link]) {
         }
         let handicap = link.map(|link| link.handicap);
         let is_ahead = |other: &&Link| Some(other.handicap) < handicap;
-        site.less_handicapped[slot] = links
-            .iter()
-            .filter(is_ahead)
-            .map(|link| link.slot)
-            .collect();
+        let ahead = links.iter().filter(is_ahead);
+        site.less_handicapped[slot] = ahead.map(|link| link.slot).collect();
         site.weights[slot] = link.map_or(0, |link| link.weight);
         stored.port = link.map_or_else(Port::default, |link| Port {
             mtu: link.mtu,

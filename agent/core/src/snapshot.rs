@@ -78,17 +78,14 @@ impl Verdicts {
 
     /// Whether flows may have to end that could stay under the `earlier` verdicts.
     pub fn ends_more_flows_than(&self, earlier: &Self) -> bool {
-        let epochs = |site: &Site| {
-            site.links
-                .map(|link| link.uplinks.map(|uplink| uplink.epoch))
-        };
-        let mut failback = self
-            .failback
-            .iter()
-            .flatten()
-            .zip(earlier.failback.iter().flatten());
+        let epochs = |site: &Site| site.links.map(|link| link.uplinks.map(|up| up.epoch));
+        let now = self.failback.as_flattened();
+        let then = earlier.failback.as_flattened();
         epochs(&self.site) != epochs(&earlier.site)
-            || failback.any(|(now, then)| now.intersects(!*then))
+            || now
+                .iter()
+                .zip(then)
+                .any(|(now, then)| now.intersects(!*then))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use synrace_common::{Flow, FlowKey, FlowUpdate, UpdateKind};
+use synrace_common::{Flow, FlowKey, FlowUpdate, Site, UpdateKind};
 use synrace_net::TCP;
 
 use crate::snapshot::Verdicts;
@@ -27,7 +27,8 @@ pub fn examine(
 ) -> Findings {
     let mut findings = Findings::default();
     for &(key, flow) in flows {
-        let (mut timeouts, is_tcp) = (verdicts.site.timeouts, key.protocol == TCP);
+        let (site, is_tcp) = (&verdicts.site, key.protocol == TCP);
+        let mut timeouts = site.timeouts;
         let mut update = |kind, expected| {
             findings.updates.push(FlowUpdate {
                 key,
@@ -35,12 +36,12 @@ pub fn examine(
                 expected,
             })
         };
-        if is_tcp && expiry::is_stranded(&key, &flow, &verdicts.site) {
+        if is_tcp && expiry::is_stranded(&key, &flow, site) {
             timeouts.tcp_established = timeouts.tcp_transitory;
-            findings.keepalives.extend(keepalive(&key, &flow, verdicts));
+            findings.keepalives.extend(keepalive(&key, &flow, site));
         } else if is_tcp && verdicts.must_fail_back(&key, &flow) {
             update(UpdateKind::STRAND, flow.client_isn);
-            findings.keepalives.extend(keepalive(&key, &flow, verdicts));
+            findings.keepalives.extend(keepalive(&key, &flow, site));
         }
         if expiry::has_expired(&key, &flow, &timeouts, lease, now) {
             update(UpdateKind::EXPIRE, flow.last_seen);
@@ -50,11 +51,7 @@ pub fn examine(
     findings
 }
 
-fn keepalive(
-    key: &FlowKey,
-    flow: &Flow,
-    Verdicts { site, .. }: &Verdicts,
-) -> Option<(u32, Vec<u8>)> {
+fn keepalive(key: &FlowKey, flow: &Flow, site: &Site) -> Option<(u32, Vec<u8>)> {
     // A link that its quota has stopped may be the last.
     let slot = (site.usable[key.family()].slots().next()).unwrap_or(flow.link.into());
     let port = Some(site.links.get(slot)?.port).filter(|port| port.ifindex != 0)?;

@@ -92,10 +92,9 @@ impl Peer {
             self.public_key != own_key,
             "that is the hub's own key; give what `synrace keygen` printed on the router"
         );
+        let has_same_key = |peer: &Peer| peer.public_key == self.public_key;
         ensure!(
-            earlier
-                .iter()
-                .all(|peer| peer.public_key != self.public_key),
+            !earlier.iter().any(has_same_key),
             "an earlier peer has that key; make each router its own with `synrace keygen`"
         );
         if let Some(name) = &self.name {

@@ -3,11 +3,10 @@
 use std::io;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::RouteNetlinkMessage as Rtnl;
 use netlink_packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
-use synrace_bond::{Device, NAT_POOL_V4, NAT_POOL_V6};
-use synrace_linux::netlink::{Netlink, tolerate};
+use synrace_bond::{NAT_POOL_V4, NAT_POOL_V6};
+use synrace_linux::netlink::Netlink;
 use synrace_linux::network::{PROTOCOL, address_family};
 use synrace_net::Family;
 
@@ -18,14 +17,6 @@ pub fn nat_pool(family: Family) -> IpNet {
         Family::V4 => const { Ipv4Net::new_assert(NAT_POOL_V4.0, NAT_POOL_V4.1) }.into(),
         Family::V6 => const { Ipv6Net::new_assert(NAT_POOL_V6.0, NAT_POOL_V6.1) }.into(),
     }
-}
-
-/// It outlives the process. During a restart replies are then dropped quietly, where without the
-/// routes they would be refused or sent back out.
-pub fn open() -> io::Result<Device> {
-    let device = Device::open(DEVICE)?;
-    device.persist()?;
-    Ok(device)
 }
 
 pub fn ensure_route(netlink: &mut Netlink, ifindex: u32, family: Family) -> io::Result<()> {
@@ -40,6 +31,5 @@ pub fn ensure_route(netlink: &mut Netlink, ifindex: u32, family: Family) -> io::
         RouteAttribute::Destination(net.addr().into()),
         RouteAttribute::Oif(ifindex),
     ];
-    let outcome = netlink.change(Rtnl::NewRoute(route), NLM_F_CREATE | NLM_F_EXCL);
-    tolerate(outcome, &[libc::EEXIST])
+    netlink.create(Rtnl::NewRoute(route))
 }

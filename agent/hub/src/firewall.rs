@@ -39,12 +39,10 @@ pub fn chains(settings: &HubSettings, openings: &[Opening]) -> Vec<Chain> {
 
     let mut forward = vec![from_peers().destination(LINK_LOCAL).drop("not_onward")];
     // What conntrack cannot follow would leave with an address of the pool as the source.
-    forward.extend(Family::ALL.map(|family| {
-        (outbound(family)
-            .entering_by(DEVICE)
-            .in_states(NEW | ESTABLISHED | RELATED))
-        .accept()
-    }));
+    for family in Family::ALL {
+        let onward = outbound(family).entering_by(DEVICE);
+        forward.push(onward.in_states(NEW | ESTABLISHED | RELATED).accept());
+    }
     forward.push(from_peers().leaving_by(egress).drop("untracked"));
     forward.push(from_peers().drop("not_onward"));
     forward.extend(Rule::only_replies(to_peers));
@@ -72,18 +70,12 @@ pub fn chains(settings: &HubSettings, openings: &[Opening]) -> Vec<Chain> {
         priority: FILTER_PRIORITY,
         rules,
     };
+    let input = vec![from_peers().drop("not_onward")];
+    let output = Rule::only_replies(to_peers).into();
     vec![
-        filter(
-            "input",
-            Hook::LocalIn,
-            vec![from_peers().drop("not_onward")],
-        ),
+        filter("input", Hook::LocalIn, input),
         filter("forward", Hook::Forward, forward),
-        filter(
-            "output",
-            Hook::LocalOut,
-            Rule::only_replies(to_peers).into(),
-        ),
+        filter("output", Hook::LocalOut, output),
         Chain {
             name: "postrouting",
             kind: "nat",

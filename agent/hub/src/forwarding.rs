@@ -9,6 +9,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use itertools::Itertools;
 use synrace_linux::sysctls;
 use synrace_net::Family;
 
@@ -58,10 +59,8 @@ pub fn openings(record: &Path, missing: &[Family], egress: &str) -> Result<Vec<O
     yield_to_others(record)?;
     let coming = missing.iter().map(|family| switch(*family, egress));
     let switches = sysctls::load(record)?.into_keys().chain(coming);
-    let mut openings: Vec<_> = switches.filter_map(|name| opening(&name)).collect();
-    openings.sort();
-    openings.dedup();
-    Ok(openings)
+    let openings = switches.filter_map(|name| opening(&name));
+    Ok(openings.sorted().dedup().collect())
 }
 
 pub fn turn_on(record: &Path, missing: &[Family], egress: &str) -> Result<()> {
@@ -81,11 +80,8 @@ pub fn turn_on(record: &Path, missing: &[Family], egress: &str) -> Result<()> {
 
 pub fn restore(record: &Path) -> Result<()> {
     yield_to_others(record)?;
-    sysctls::forget(record, |name| {
-        Family::ALL
-            .into_iter()
-            .any(|family| name == default_switch(family))
-    })?;
+    let defaults = Family::ALL.map(default_switch);
+    sysctls::forget(record, |name| defaults.iter().any(|one| one == name))?;
     keeping_roles(|| sysctls::restore(record))
 }
 
@@ -106,10 +102,9 @@ fn yield_to_others(record: &Path) -> Result<()> {
 
 /// Each interface's value of an IPv6 setting, and the default one, by the sysctl's name.
 fn ipv6_settings(key: &str) -> BTreeMap<String, u64> {
-    let scopes = fs::read_dir("/proc/sys/net/ipv6/conf")
-        .into_iter()
-        .flatten();
-    (scopes.filter_map(|scope| scope.ok()?.file_name().into_string().ok()))
+    let scopes = fs::read_dir("/proc/sys/net/ipv6/conf").into_iter();
+    (scopes.flatten())
+        .filter_map(|scope| scope.ok()?.file_name().into_string().ok())
         .filter(|scope| scope != "all")
         .map(|scope| conf(Family::V6, &scope, key))
         .filter_map(|name| sysctls::read(&name).map(|value| (name, value)))

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use synrace_bond::{DEVICE_MTU, Families, Hub, HubPolicy, HubReport};
+use synrace_bond::{DEVICE_MTU, Device, Families, Hub, HubPolicy, HubReport};
 use synrace_linux::netlink::Netlink;
 use synrace_linux::nftables::Table;
 use synrace_linux::{network, sysctls, tun};
@@ -65,11 +65,8 @@ impl Installation {
 
     /// `None` while the bond is not running.
     pub fn report(&self) -> Option<HubReport> {
-        let mut report = self
-            .bond
-            .as_ref()
-            .filter(|bond| bond.is_running())?
-            .report();
+        let bond = self.bond.as_ref().filter(|bond| bond.is_running())?;
+        let mut report = bond.report();
         report.drops.extend(self.table.drops());
         Some(report)
     }
@@ -96,7 +93,9 @@ impl Installation {
         if self.bond.take().is_some() {
             info!(target: "repair", "starting the bond again, as it has lost its device");
         }
-        let device = device::open().map_err(|error| {
+        // The device outlives the process. During a restart replies are then dropped quietly, where
+        // without its routes they would be refused or sent back out.
+        let device = Device::open_persistent(DEVICE).map_err(|error| {
             anyhow!(
                 "cannot open the TUN device {DEVICE} ({error}); stop any other hub, and see that \
                  /dev/net/tun exists"
@@ -128,10 +127,8 @@ impl Installation {
         let missing = forwarding::missing(policy::each(self.policy.families), egress);
         // The table goes first, so that the machine is never an open router.
         let openings = forwarding::openings(record, &missing, egress)?;
-        let repair = (self
-            .table
-            .ensure(firewall::chains(&config.settings, &openings)))
-        .context(
+        let chains = firewall::chains(&config.settings, &openings);
+        let repair = self.table.ensure(chains).context(
             "cannot make the hub's nftables table; enable CONFIG_NFT_CT and CONFIG_NFT_MASQ",
         )?;
         if repair.was_damaged {

@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 
+use itertools::iproduct;
 use nix::net::if_::if_nametoindex;
 use synrace_bond::Families;
 use synrace_linux::ruleset::{self, Action, Chain, Hook, InterfaceTest, Rule};
@@ -12,7 +13,6 @@ use crate::device::DEVICE;
 use crate::{firewall, policy};
 
 /// A peer's packet or a reply to one, of which only the family and the interfaces are known.
-#[derive(Clone)]
 struct Packet<'a> {
     family: Family,
     entrance: &'a str,
@@ -24,18 +24,15 @@ pub fn warnings(egress: &str, families: Families) -> Vec<String> {
         Ok(ruleset) => ruleset.chains,
         Err(error) => return vec![error.to_string()],
     };
-    let families: Vec<_> = policy::each(families).collect();
-    let packets = families.iter().flat_map(|&family| {
-        [(DEVICE, egress), (egress, DEVICE)].map(|(entrance, exit)| Packet {
-            family,
-            entrance,
-            exit,
-        })
-    });
     let is_closed = |chain: &&Chain| {
-        packets
-            .clone()
-            .any(|packet| packet.is_dropped_by(chain, &chains))
+        let ways = [(DEVICE, egress), (egress, DEVICE)];
+        let mut packets =
+            iproduct!(policy::each(families), ways).map(|(family, (entrance, exit))| Packet {
+                family,
+                entrance,
+                exit,
+            });
+        packets.any(|packet| packet.is_dropped_by(chain, &chains))
     };
     let cure = format!("let it accept all that comes from or goes to {DEVICE}");
     let mut warnings: Vec<_> = (chains.iter().filter(is_closed))
@@ -43,10 +40,8 @@ pub fn warnings(egress: &str, families: Families) -> Vec<String> {
             format!("the chain `{table} {name}` seems to drop the peers' traffic; {cure}")
         })
         .collect();
-    if ruleset::legacy_tables()
-        .iter()
-        .any(|name| name.ends_with("filter"))
-    {
+    let legacy_tables = ruleset::legacy_tables();
+    if legacy_tables.iter().any(|name| name.ends_with("filter")) {
         warnings.push(format!(
             "cannot read legacy iptables; if its FORWARD chain drops by default, {cure}"
         ));

@@ -15,9 +15,8 @@ pub(crate) use attribute;
 
 /// The value of an attribute for which the crate has no type.
 pub(crate) fn untyped(attributes: &[DefaultNla], kind: u16) -> Option<Vec<u8>> {
-    let found = attributes
-        .iter()
-        .find(|a| a.kind() & NLA_TYPE_MASK == kind)?;
+    let is_wanted = |attribute: &&DefaultNla| attribute.kind() & NLA_TYPE_MASK == kind;
+    let found = attributes.iter().find(is_wanted)?;
     let mut value = vec![0; found.value_len()];
     found.emit_value(&mut value);
     Some(value)
@@ -25,9 +24,6 @@ pub(crate) fn untyped(attributes: &[DefaultNla], kind: u16) -> Option<Vec<u8>> {
 
 pub(crate) fn untyped_text(attributes: &[DefaultNla], kind: u16) -> Option<String> {
     let bytes = untyped(attributes, kind)?;
-    Some(
-        String::from_utf8_lossy(&bytes)
-            .trim_end_matches('\0')
-            .into(),
-    )
+    let text = String::from_utf8_lossy(&bytes);
+    Some(text.trim_end_matches('\0').into())
 }

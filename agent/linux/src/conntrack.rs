@@ -15,6 +15,7 @@ use netlink_packet_netfilter::{
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use synrace_net::{ICMP, ICMPV6, TCP};
 
+use super::attributes::attribute;
 use super::netlink::{Netlink, tolerate};
 
 const IP_CT_TCP_FLAG_BE_LIBERAL: u8 = 0x08;
@@ -58,36 +59,24 @@ impl Conntrack {
     pub fn delete_datagram_flows_translated_to(&mut self, addresses: &[IpAddr]) -> io::Result<()> {
         let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
         let request = NetfilterMessage::new(header, ConntrackMessage::Get(Vec::new()));
-        let doomed = self.0.dump(request, |entry| {
+        let deletions = self.0.dump(request, |entry| {
             let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = entry.inner
             else {
                 return None;
             };
-            let (mut original, mut reply) = (Vec::new(), Vec::new());
-            for attribute in attributes {
-                match attribute {
-                    ConntrackAttribute::CtaTupleOrig(tuple) => original = tuple,
-                    ConntrackAttribute::CtaTupleReply(tuple) => reply = tuple,
-                    _ => {}
-                }
-            }
-            let has_address = |tuple: &[Tuple], address: IPTuple| {
-                tuple
-                    .iter()
-                    .any(|part| matches!(part, Tuple::Ip(ips) if ips.contains(&address)))
-            };
-            let is_translated = addresses.iter().any(|address| {
-                has_address(&reply, IPTuple::DestinationAddress(*address))
-                    && !has_address(&original, IPTuple::SourceAddress(*address))
-            });
+            let original = attribute!(attributes, ConntrackAttribute::CtaTupleOrig)?;
+            let reply = attribute!(attributes, ConntrackAttribute::CtaTupleReply)?;
+            let source = attribute!(attribute!(original, Tuple::Ip)?, IPTuple::SourceAddress)?;
+            let translated =
+                attribute!(attribute!(reply, Tuple::Ip)?, IPTuple::DestinationAddress)?;
+            let is_translated = translated != source && addresses.contains(translated);
             let tcp = ProtoTuple::Protocol(Protocol::Tcp);
-            let is_tcp = original
-                .iter()
-                .any(|part| matches!(part, Tuple::Proto(all) if all.contains(&tcp)));
-            let delete = ConntrackMessage::Delete(vec![ConntrackAttribute::CtaTupleOrig(original)]);
+            let is_tcp = attribute!(original, Tuple::Proto)?.contains(&tcp);
+            let key = ConntrackAttribute::CtaTupleOrig(original.clone());
+            let delete = ConntrackMessage::Delete(vec![key]);
             (is_translated && !is_tcp).then(|| NetfilterMessage::new(entry.header, delete))
         })?;
-        (doomed.into_iter())
+        (deletions.into_iter())
             .try_for_each(|delete| tolerate(self.0.change(delete, 0), &[libc::ENOENT]))
     }
 
@@ -104,10 +93,8 @@ impl Conntrack {
 fn tuple(protocol: u8, client: SocketAddr, server: SocketAddr) -> ConntrackAttribute {
     let echo_request = |id: u16, kind: u8| {
         let values = [client.port().to_be_bytes().to_vec(), vec![kind], vec![0]];
-        let attributes = (id..)
-            .zip(values)
-            .map(|(key, value)| DefaultNla::new(key, value));
-        attributes.map(ProtoTuple::Other).collect()
+        let attribute = |(key, value)| ProtoTuple::Other(DefaultNla::new(key, value));
+        (id..).zip(values).map(attribute).collect()
     };
     let mut transport = match protocol {
         ICMP => echo_request(CTA_PROTO_ICMP_ID, icmpv4::TYPE_ECHO_REQUEST),

@@ -11,7 +11,8 @@ use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use synrace_net::{Reading, Readings};
 
-use super::netlink::{Netlink, RECEIVE_BYTES, messages_in};
+use super::attributes::attribute;
+use super::netlink::{Netlink, RECEIVE_BYTES, messages_in, subscribe};
 
 /// More than the socket holds, so that a storm of notices cannot keep the agent here.
 const MAX_NOTICES_AT_ONCE: usize = 1024;
@@ -24,10 +25,7 @@ pub struct Counters {
 
 impl Counters {
     pub fn open() -> io::Result<Self> {
-        let mut notices = Socket::new(NETLINK_ROUTE)?;
-        notices.bind_auto()?;
-        notices.set_non_blocking(true)?;
-        notices.add_membership(libc::RTNLGRP_LINK)?;
+        let notices = subscribe(NETLINK_ROUTE, &[libc::RTNLGRP_LINK])?;
         let buffer = Vec::with_capacity(RECEIVE_BYTES);
         Ok(Self { notices, buffer })
     }
@@ -82,14 +80,8 @@ impl Counters {
 }
 
 fn reading(link: &LinkMessage) -> Option<(String, Reading)> {
-    let (mut name, mut bytes) = (None, None);
-    for attribute in &link.attributes {
-        match attribute {
-            LinkAttribute::IfName(text) => name = Some(text.clone()),
-            LinkAttribute::Stats64(stats) => bytes = Some([stats.rx_bytes, stats.tx_bytes]),
-            _ => {}
-        }
-    }
-    let (ifindex, bytes) = (link.header.index, bytes?);
-    Some((name?, Reading { ifindex, bytes }))
+    let name = attribute!(link.attributes, LinkAttribute::IfName)?;
+    let stats = attribute!(link.attributes, LinkAttribute::Stats64)?;
+    let (ifindex, bytes) = (link.header.index, [stats.rx_bytes, stats.tx_bytes]);
+    Some((name.clone(), Reading { ifindex, bytes }))
 }

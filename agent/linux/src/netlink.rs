@@ -3,8 +3,8 @@
 use std::io;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkDeserializable,
-    NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_EXCL, NLM_F_REQUEST, NetlinkBuffer,
+    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
@@ -37,6 +37,12 @@ impl Netlink {
 
     pub fn change<M: Message>(&mut self, message: M, flags: u16) -> io::Result<()> {
         self.exchange([(message, flags | NLM_F_ACK)], |_| {})
+    }
+
+    /// Succeeds if it exists already.
+    pub fn create<M: Message>(&mut self, message: M) -> io::Result<()> {
+        let outcome = self.change(message, NLM_F_CREATE | NLM_F_EXCL);
+        tolerate(outcome, &[libc::EEXIST])
     }
 
     pub fn get<M: Message>(&mut self, request: M) -> io::Result<M> {
@@ -103,6 +109,17 @@ impl Netlink {
             }
         }
     }
+}
+
+/// A non-blocking socket for the notifications of some multicast groups.
+pub(crate) fn subscribe(protocol: isize, groups: &[u32]) -> io::Result<Socket> {
+    let mut socket = Socket::new(protocol)?;
+    socket.bind_auto()?;
+    socket.set_non_blocking(true)?;
+    for group in groups {
+        socket.add_membership(*group)?;
+    }
+    Ok(socket)
 }
 
 pub trait Message: NetlinkSerializable + NetlinkDeserializable + Clone {}

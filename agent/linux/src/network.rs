@@ -16,10 +16,16 @@ use netlink_packet_route::tc::{TcAttribute, TcMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Rtnl};
 use synrace_net::{Address, DefaultRoute, Family, Interface, Network, Qdisc};
 
+use super::attributes::attribute;
 use super::netlink::Netlink;
 
 /// Marks the routes and rules that synrace adds.
 pub const PROTOCOL: RouteProtocol = RouteProtocol::Other(97);
+
+/// For a caller that has no netlink socket of its own.
+pub fn current() -> io::Result<Network> {
+    read(&mut Netlink::route()?)
+}
 
 pub fn read(netlink: &mut Netlink) -> io::Result<Network> {
     let mut interfaces = netlink.dump(Rtnl::GetLink(LinkMessage::default()), interface)?;
@@ -73,10 +79,7 @@ fn interface(message: Rtnl) -> Option<Interface> {
             LinkAttribute::Mtu(mtu) => interface.mtu = mtu,
             LinkAttribute::Address(mac) if is_ethernet => interface.mac = mac.try_into().ok(),
             LinkAttribute::LinkInfo(infos) => {
-                interface.kind = infos.iter().find_map(|info| match info {
-                    LinkInfo::Kind(kind) => Some(kind.to_string()),
-                    _ => None,
-                });
+                interface.kind = attribute!(infos, LinkInfo::Kind).map(ToString::to_string);
             }
             _ => {}
         }
@@ -88,21 +91,16 @@ fn qdisc(message: Rtnl) -> Option<(u32, Qdisc)> {
     let Rtnl::NewQueueDiscipline(qdisc) = message else {
         return None;
     };
-    let kind = (qdisc.attributes.into_iter()).find_map(|attribute| match attribute {
-        TcAttribute::Kind(kind) => Some(kind),
-        _ => None,
-    })?;
+    let kind = attribute!(qdisc.attributes, TcAttribute::Kind)?.clone();
     let is_default = qdisc.header.handle.major == 0;
     Some((qdisc.header.index as u32, Qdisc { kind, is_default }))
 }
 
 fn address(message: Rtnl) -> Option<Address> {
-    let Rtnl::NewAddress(AddressMessage {
-        header, attributes, ..
-    }) = message
-    else {
+    let Rtnl::NewAddress(address) = message else {
         return None;
     };
+    let (header, attributes) = (address.header, address.attributes);
     let unready = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
     if header.scope != AddressScope::Universe || header.flags.intersects(unready) {
         return None;
@@ -116,19 +114,12 @@ fn address(message: Rtnl) -> Option<Address> {
 }
 
 pub fn own_address(attributes: &[AddressAttribute]) -> Option<IpAddr> {
-    let mut own = None;
-    for attribute in attributes {
-        match attribute {
-            // On a point-to-point link, `Address` is the peer's.
-            AddressAttribute::Local(address) => own = Some(*address),
-            AddressAttribute::Address(address) => own = own.or(Some(*address)),
-            _ => {}
-        }
-    }
-    own
+    // On a point-to-point link, `Address` is the peer's.
+    let local = attribute!(attributes, AddressAttribute::Local);
+    (local.or(attribute!(attributes, AddressAttribute::Address))).copied()
 }
 
-pub fn ip(address: &RouteAddress) -> Option<IpAddr> {
+pub(crate) fn ip(address: &RouteAddress) -> Option<IpAddr> {
     match address {
         RouteAddress::Inet(v4) => Some((*v4).into()),
         RouteAddress::Inet6(v6) => Some((*v6).into()),
@@ -136,57 +127,34 @@ pub fn ip(address: &RouteAddress) -> Option<IpAddr> {
     }
 }
 
-pub fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
-    attributes.iter().find_map(|attribute| match attribute {
-        RouteAttribute::Gateway(address) => ip(address),
-        _ => None,
-    })
+pub(crate) fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attribute!(attributes, RouteAttribute::Gateway).and_then(ip)
 }
 
 /// One for each next hop.
 fn default_routes(message: Rtnl) -> Option<Vec<DefaultRoute>> {
-    let Rtnl::NewRoute(RouteMessage {
-        header, attributes, ..
-    }) = message
-    else {
+    let Rtnl::NewRoute(route) = message else {
         return None;
     };
+    let (header, attributes) = (route.header, route.attributes);
     if header.destination_prefix_length != 0 || header.kind != RouteType::Unicast {
         return None;
     }
-    let mut route = DefaultRoute {
+    let source = attribute!(attributes, RouteAttribute::Source).and_then(ip);
+    let metrics = attribute!(attributes, RouteAttribute::Metrics);
+    let route = DefaultRoute {
         family: (Family::ALL.into_iter()).find(|f| address_family(*f) == header.address_family)?,
-        table: header.table.into(),
-        ifindex: 0,
-        metric: 0,
+        table: *attribute!(attributes, RouteAttribute::Table).unwrap_or(&header.table.into()),
+        ifindex: *attribute!(attributes, RouteAttribute::Oif).unwrap_or(&0),
+        metric: *attribute!(attributes, RouteAttribute::Priority).unwrap_or(&0),
         gateway: gateway(&attributes),
-        preferred_source: None,
-        only_from: None,
-        mtu: None,
+        preferred_source: attribute!(attributes, RouteAttribute::PrefSource).and_then(ip),
+        only_from: source.and_then(|ip| IpNet::new(ip, header.source_prefix_length).ok()),
+        mtu: metrics.and_then(|all| attribute!(all, RouteMetric::Mtu).copied()),
     };
-    let mut next_hops: &[_] = &[];
-    for attribute in &attributes {
-        match attribute {
-            RouteAttribute::Table(table) => route.table = *table,
-            RouteAttribute::Oif(ifindex) => route.ifindex = *ifindex,
-            RouteAttribute::Priority(metric) => route.metric = *metric,
-            RouteAttribute::PrefSource(address) => route.preferred_source = ip(address),
-            RouteAttribute::Source(address) => {
-                route.only_from = IpNet::new(ip(address)?, header.source_prefix_length).ok();
-            }
-            RouteAttribute::Metrics(metrics) => {
-                route.mtu = metrics.iter().find_map(|metric| match metric {
-                    RouteMetric::Mtu(mtu) => Some(*mtu),
-                    _ => None,
-                });
-            }
-            RouteAttribute::MultiPath(hops) => next_hops = hops,
-            _ => {}
-        }
-    }
-    if next_hops.is_empty() {
+    let Some(next_hops) = attribute!(attributes, RouteAttribute::MultiPath) else {
         return Some(vec![route]);
-    }
+    };
     let through = next_hops.iter().map(|hop| DefaultRoute {
         ifindex: hop.interface_index,
         gateway: gateway(&hop.attributes),

@@ -8,6 +8,7 @@ use netlink_packet_route::RouteNetlinkMessage as Rtnl;
 use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, RouteType};
 use synrace_net::Family;
 
+use super::attributes::attribute;
 use super::netlink::Netlink;
 use super::network::{address_family, gateway, ip};
 
@@ -67,25 +68,18 @@ impl Lookup {
             _ => Err(io::Error::other("the kernel's answer was no route")),
         };
         // The first answer has the one next hop, and the second the table's entry.
-        let resolved = get(self.message.clone())?;
+        let RouteMessage {
+            header, attributes, ..
+        } = get(self.message.clone())?;
         self.message.header.flags |= RouteFlags::FibMatch;
         let length = get(self.message)?.header.destination_prefix_length;
-        let mut found = Resolved {
-            table: resolved.header.table.into(),
+        Ok(Resolved {
+            table: *attribute!(attributes, RouteAttribute::Table).unwrap_or(&header.table.into()),
             prefix: (IpNet::new(self.destination, length).map_err(io::Error::other)?).trunc(),
-            is_local: resolved.header.kind == RouteType::Local,
-            ifindex: 0,
-            gateway: gateway(&resolved.attributes),
-            source: None,
-        };
-        for attribute in &resolved.attributes {
-            match attribute {
-                RouteAttribute::Table(table) => found.table = *table,
-                RouteAttribute::Oif(ifindex) => found.ifindex = *ifindex,
-                RouteAttribute::PrefSource(address) => found.source = ip(address),
-                _ => {}
-            }
-        }
-        Ok(found)
+            is_local: header.kind == RouteType::Local,
+            ifindex: *attribute!(attributes, RouteAttribute::Oif).unwrap_or(&0),
+            gateway: gateway(&attributes),
+            source: attribute!(attributes, RouteAttribute::PrefSource).and_then(ip),
+        })
     }
 }

@@ -47,9 +47,7 @@ pub fn change(record: &Path, name: &str, value: u64, why: &str) -> Result<()> {
 pub fn remember(record: &Path, name: &str) -> Result<()> {
     let old = fs::read_to_string(path(name)).with_context(|| cannot_set(name))?;
     let mut saved = load(record)?;
-    saved
-        .entry(name.to_owned())
-        .or_insert_with(|| old.trim().to_owned());
+    saved.entry(name.into()).or_insert(old.trim().into());
     save(record, &saved)
 }
 

@@ -22,7 +22,7 @@ const QUIET_IPV6: [(&str, u64); 4] = [
     ("forwarding", 0),
 ];
 
-/// Changes nothing in a device that is ready, since each change is news to the agent.
+/// Changes nothing in a device that is ready, since each change makes the agent reconcile.
 pub fn prepare(netlink: &mut Netlink, device: &Interface, mtu: u32) -> Result<()> {
     if device.is_up && device.mtu == mtu {
         return Ok(());

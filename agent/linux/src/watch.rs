@@ -12,7 +12,7 @@ use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::netlink::{RECEIVE_BYTES, messages_in};
+use super::netlink::{RECEIVE_BYTES, messages_in, subscribe};
 use super::network::is_neighbour;
 
 const ROUTE_GROUPS: [u32; 9] = [
@@ -45,9 +45,8 @@ impl Watch {
     pub fn open(neighbours: &[IpAddr]) -> anyhow::Result<Self> {
         let cannot = "cannot follow the network; enable nftables (CONFIG_NF_TABLES)";
         Ok(Self {
-            network: subscribe(NETLINK_ROUTE, &ROUTE_GROUPS).context(cannot)?,
-            firewall: subscribe(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])
-                .context(cannot)?,
+            network: watch(NETLINK_ROUTE, &ROUTE_GROUPS).context(cannot)?,
+            firewall: watch(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]).context(cannot)?,
             neighbours: neighbours.to_vec(),
             buffer: Vec::with_capacity(RECEIVE_BYTES),
         })
@@ -86,13 +85,8 @@ impl Watch {
     }
 }
 
-fn subscribe(protocol: isize, groups: &[u32]) -> io::Result<AsyncFd<Socket>> {
-    let mut socket = Socket::new(protocol)?;
-    socket.bind_auto()?;
-    socket.set_non_blocking(true)?;
-    for group in groups {
-        socket.add_membership(*group)?;
-    }
+fn watch(protocol: isize, groups: &[u32]) -> io::Result<AsyncFd<Socket>> {
+    let socket = subscribe(protocol, groups)?;
     // SAFETY: the socket owns its descriptor, and is never replaced inside the `AsyncFd`.
     Ok(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?)
 }

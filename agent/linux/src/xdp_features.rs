@@ -2,11 +2,12 @@
 
 use netlink_packet_core::{
     DecodeError, DefaultNla, Emitable, NetlinkDeserializable, NetlinkHeader, NetlinkSerializable,
-    Nla, NlasIterator,
+    NlasIterator,
 };
 use netlink_sys::protocols::NETLINK_GENERIC;
 use synrace_net::XdpFeatures;
 
+use super::attributes::untyped;
 use super::netlink::Netlink;
 
 const NETDEV_CMD_DEV_GET: u8 = 1;
@@ -25,11 +26,7 @@ pub fn of(ifindex: u32) -> Option<XdpFeatures> {
             command,
             attributes,
         };
-        let answer = netlink.get(request).ok()?;
-        let found = answer.attributes.iter().find(|nla| nla.kind() == wanted)?;
-        let mut value = vec![0; found.value_len()];
-        found.emit_value(&mut value);
-        Some(value)
+        untyped(&netlink.get(request).ok()?.attributes, wanted)
     };
     let netdev = ask(
         libc::GENL_ID_CTRL as u16,

@@ -3,15 +3,13 @@
 use std::path::Path;
 
 use synrace_bond::Mode;
-use synrace_common::Family;
+use synrace_common::{DNS_PORT, Family};
+use synrace_core::config::{Fallback, Protocol, Rule, Via};
+use synrace_core::names::{BOND_DEVICES, router_source};
 
 use super::finding::{Finding, Severity, failure};
 use super::router::Router;
 use crate::config::bond::Bond;
-use synrace_common::DNS_PORT;
-use synrace_core::config::{Fallback, Protocol, Rule, Via};
-use synrace_core::names::BOND_DEVICES;
-use synrace_core::names::router_source;
 
 pub fn key(bond: &Bond) -> Finding {
     match bond.settings() {
@@ -24,15 +22,10 @@ pub fn key(bond: &Bond) -> Finding {
 }
 
 pub fn devices(router: Router, tun_node: &Path) -> Vec<Finding> {
-    let taken = (BOND_DEVICES
-        .iter()
-        .filter_map(|name| router.network.interface(name)))
-    .filter(|interface| !interface.is_tun())
-    .map(|interface| {
-        let name = &interface.name;
-        Severity::Error.says(format!(
-            "the bond needs the name {name}; rename that interface"
-        ))
+    let is_taken = |name: &&str| router.network.interface(name).is_some_and(|i| !i.is_tun());
+    let taken = BOND_DEVICES.into_iter().filter(is_taken).map(|name| {
+        let text = format!("the bond needs the name {name}; rename that interface");
+        Severity::Error.says(text)
     });
     let missing = (!tun_node.exists()).then(|| {
         Severity::Error.says(format!(
@@ -90,9 +83,7 @@ fn own_dns(rules: &[Rule]) -> Option<Finding> {
     let own = Family::ALL.map(router_source);
     let may_match = |rule: &Rule| {
         (rule.source).is_none_or(|net| own.iter().any(|address| net.0.contains(address)))
-            && rule
-                .protocol
-                .is_none_or(|protocol| protocol == Protocol::Udp)
+            && rule.protocol.is_none_or(|own| own == Protocol::Udp)
             && (rule.port.as_ref()).is_none_or(|ports| ports.0.contains(&DNS_PORT))
             && rule.lan.as_ref().is_none_or(|lan| lan == "lo")
             && (rule.dscp, rule.fwmark) == (None, None)

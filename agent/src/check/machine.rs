@@ -1,12 +1,13 @@
 //! Diagnoses the links, the routes and the sysctls.
 
 use ipnet::IpNet;
+use itertools::Itertools;
 use synrace_common::Family;
+use synrace_core::links::Link;
+use synrace_net::MAIN_TABLE;
 
 use super::finding::{Finding, Severity};
 use super::router::Router;
-use synrace_core::links::Link;
-use synrace_net::MAIN_TABLE;
 
 type Sysctls<'a> = &'a dyn Fn(&str) -> Option<u64>;
 
@@ -94,10 +95,8 @@ fn standby_in_use(router: Router) -> Vec<Finding> {
             link.name
         )))
     };
-    [(Family::V4, Family::V6), (Family::V6, Family::V4)]
-        .into_iter()
-        .filter_map(judge)
-        .collect()
+    let pairs = [(Family::V4, Family::V6), (Family::V6, Family::V4)];
+    pairs.into_iter().filter_map(judge).collect()
 }
 
 fn other_exits(router: Router) -> impl Iterator<Item = Finding> {
@@ -126,10 +125,8 @@ fn unowned_prefixes(router: Router) -> Vec<Finding> {
     let mut findings = Vec::new();
     for lan in (router.config.lan.iter()).filter_map(|name| network.interface(name)) {
         let addresses = network.addresses.iter().filter(|a| a.ifindex == lan.index);
-        let mut nets: Vec<_> = addresses.map(|address| address.net.trunc()).collect();
-        nets.sort();
-        nets.dedup();
-        for net in nets.iter().filter(|net| is_public(net) && !is_owned(net)) {
+        let nets = addresses.map(|a| a.net.trunc()).sorted().dedup();
+        for net in nets.filter(|net| is_public(net) && !is_owned(net)) {
             let text = format!(
                 "no link owns {net} on {}, so it is translated on every link; add this to the \
                  [[wan]] whose provider delegated it:",

@@ -43,12 +43,9 @@ pub fn modems(router: Router, interfaces: &Path) -> Vec<Finding> {
                 "{name} looks like a cellular modem or a tethered phone ({sign}) and takes part \
                  in every race; if its data costs money, make it a standby{others}:"
             );
-            let keys = [
-                "[[wan]]",
-                &format!("interface = {name:?}"),
-                "metered = true",
-            ];
-            Some((Severity::Note.says(text)).with(keys.map(String::from).into()))
+            let interface = format!("interface = {name:?}");
+            let keys = vec!["[[wan]]".into(), interface, "metered = true".into()];
+            Some(Severity::Note.says(text).with(keys))
         })
         .collect()
 }
@@ -67,8 +64,8 @@ fn sign_of_modem(interfaces: &Path, name: &str) -> Option<String> {
 }
 
 pub fn saved_counts(path: &Path) -> Option<Finding> {
-    let unread = quota_file::read(path).err()?;
-    Some(Severity::Warning.says(unread.describe(path)))
+    let error = quota_file::read(path).err()?;
+    Some(Severity::Warning.says(error.describe(path)))
 }
 
 #[cfg(test)]

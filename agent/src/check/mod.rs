@@ -19,7 +19,6 @@ use synrace_core::config::{Config, FastPath};
 use synrace_core::fast_path::Choice;
 use synrace_core::links;
 use synrace_core::snapshot::Snapshot;
-use synrace_linux::netlink::Netlink;
 use synrace_linux::{network, ruleset, sysctls};
 use synrace_net::Network;
 use tracing::warn;
@@ -75,19 +74,14 @@ pub fn warn_about_firewall(snapshot: Snapshot) {
 }
 
 fn log_warnings(Snapshot { config, links, .. }: &Snapshot) {
-    let network = Netlink::route().and_then(|mut netlink| network::read(&mut netlink));
-    let findings = network.map(|network| {
-        examine_firewall(Router {
+    let mut findings = match network::current().context("cannot read the network") {
+        Ok(ref network) => examine_firewall(Router {
             config,
-            network: &network,
+            network,
             links,
-        })
-    });
-    let mut findings = findings.unwrap_or_else(|error| {
-        vec![failure(
-            &anyhow::Error::from(error).context("cannot read the network"),
-        )]
-    });
+        }),
+        Err(error) => vec![failure(&error)],
+    };
     findings.retain(|finding| finding.severity <= Severity::Warning);
     for finding in findings.iter().take(MAX_LOGGED) {
         warn!(target: "reload", "{}", finding.on_one_line());
@@ -100,28 +94,19 @@ fn log_warnings(Snapshot { config, links, .. }: &Snapshot) {
 fn diagnose(options: &Options, folders: &Folders) -> Vec<Finding> {
     let config = options.load();
     let privileges = preflight::require_privileges();
+    let bpffs = preflight::require_bpffs(&folders.pin_dir);
     let mut findings = vec![
         verdict(&config, "the configuration is valid"),
         verdict(&preflight::require_kernel(), "the kernel is recent enough"),
-        verdict(
-            &preflight::require_bpffs(&folders.pin_dir),
-            "the BPF filesystem is mounted",
-        ),
+        verdict(&bpffs, "the BPF filesystem is mounted"),
     ];
     if let Err(error) = &privileges {
         let text = format!("the firewall and the fast path were not checked: {error:#}");
         findings.push(Severity::Warning.says(text));
     }
-    if let Ok((config, bond)) = &config
-        && let Err(error) = examine_router(
-            config,
-            bond.as_ref(),
-            folders,
-            privileges.is_ok(),
-            &mut findings,
-        )
-    {
-        findings.push(failure(&error));
+    if let Ok((config, bond)) = &config {
+        let examined = examine_router(config, bond.as_ref(), folders, privileges.is_ok());
+        findings.extend(examined.unwrap_or_else(|error| vec![failure(&error)]));
     }
     findings
 }
@@ -135,11 +120,9 @@ fn examine_router(
     bond: Option<&Bond>,
     folders: &Folders,
     is_privileged: bool,
-    findings: &mut Vec<Finding>,
-) -> Result<()> {
-    let mut netlink = Netlink::route()?;
-    let network = network::read(&mut netlink).context("cannot read the network")?;
-    let mut site = Site::default();
+) -> Result<Vec<Finding>> {
+    let network = network::current().context("cannot read the network")?;
+    let (mut site, mut findings) = (Site::default(), Vec::new());
     if is_privileged {
         match installed_site(folders, &network) {
             Ok(installed) => site = installed,
@@ -165,25 +148,21 @@ fn examine_router(
         findings.extend(fast_paths(router, folders));
         findings.extend(examine_firewall(router));
     }
-    Ok(())
+    Ok(findings)
 }
 
 /// What `run` would adopt.
 fn installed_site(folders: &Folders, network: &Network) -> Result<Site> {
-    let site = maps::installed_site(&folders.pin_dir)?;
-    site.map_or_else(
-        || install::require_absence(network).map(|()| Site::default()),
-        Ok,
-    )
+    match maps::installed_site(&folders.pin_dir)? {
+        Some(site) => Ok(site),
+        None => install::require_absence(network).map(|()| Site::default()),
+    }
 }
 
 fn fast_paths(router: Router, folders: &Folders) -> Vec<Finding> {
     let mut hooks = Hooks::new(folders.hooks());
-    let names = router
-        .config
-        .lan
-        .iter()
-        .chain(router.links.iter().map(|l| &l.name));
+    let wans = router.links.iter().map(|link| &link.name);
+    let names = router.config.lan.iter().chain(wans);
     (names.filter_map(|name| router.network.interface(name)))
         .map(|interface| {
             let Choice { path, reason, .. } = hooks.choose_fast_path(router.config, interface);

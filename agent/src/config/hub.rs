@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use synrace_core::config::{self, DEFAULT_METRICS};
 use synrace_hub::{Config, File};
 
 use super::{file, key_file};
@@ -23,15 +24,12 @@ impl Options {
     /// Also returns where to serve the metrics.
     pub fn load(&self) -> Result<(Config, SocketAddr)> {
         let config = (self.read()).with_context(|| self.config.display().to_string())?;
-        let metrics = self.metrics.or(config.metrics);
-        Ok((
-            config,
-            metrics.unwrap_or(synrace_core::config::DEFAULT_METRICS),
-        ))
+        let metrics = self.metrics.or(config.metrics).unwrap_or(DEFAULT_METRICS);
+        Ok((config, metrics))
     }
 
     fn read(&self) -> Result<Config> {
-        let file: File = synrace_core::config::parse(&file::read(&self.config)?)?;
+        let file: File = config::parse(&file::read(&self.config)?)?;
         let key = key_file::read(file.key_file())?;
         file.validate(key)
     }

@@ -96,11 +96,8 @@ impl Attachments {
     /// Tells the datapath of the LANs, and of what each interface's fast path can do.
     pub fn place(&mut self, site: &mut Site, config: &Config, network: &Network, links: &[Link]) {
         let is_watched = |link: &&Link| self.fast_path(&link.name).spares_ingress;
-        site.watched = links
-            .iter()
-            .filter(is_watched)
-            .map(|link| link.slot)
-            .collect();
+        let watched = links.iter().filter(is_watched);
+        site.watched = watched.map(|link| link.slot).collect();
         let names: Vec<_> = config.lan.iter().map(String::as_str).collect();
         let slots = assign_slots(&names, &site.lans);
         site.lans.fill(Port::default());
@@ -115,11 +112,10 @@ impl Attachments {
                 continue;
             };
             // A redirect to an interface that cannot take it is dropped without a word.
-            match xdp_features::of(port.ifindex).is_none_or(|features| features.takes_redirects) {
-                true => port.takes_xdp = 1,
-                false => {
-                    choice.reason += "; it takes no XDP redirects, so packets toward it go by TC"
-                }
+            if xdp_features::of(port.ifindex).is_none_or(|features| features.takes_redirects) {
+                port.takes_xdp = 1;
+            } else {
+                choice.reason += "; it takes no XDP redirects, so packets toward it go by TC";
             }
         }
     }

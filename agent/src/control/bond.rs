@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use synrace_bond::{BondReport, Class, Families, Reachability, Router, RouterSettings};
 use synrace_common::{BOND_CLASSES, Family, Site};
-use synrace_core::config::{Priority, Rule};
+use synrace_core::config::Rule;
 use synrace_core::expiry::is_live_in_bond;
 use synrace_core::names::BOND_DEVICES;
 use synrace_core::routes::{self, Route};
@@ -44,19 +44,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn of(bond: &config::bond::Bond, rules: &[Rule]) -> Result<Self> {
-        let class = |rule: &Rule| {
-            let (priority, replicate) = (
-                rule.priority == Some(Priority::High),
-                rule.replicate == Some(true),
-            );
-            (
-                rule.bond_class(),
-                Class {
-                    priority,
-                    replicate,
-                },
-            )
-        };
+        let class = |rule: &Rule| (rule.bond_class(), Class::ALL[rule.bond_class()]);
         Ok(Self {
             settings: bond.settings()?,
             hub_addresses: bond.addresses().map(|hub| hub.ip()).collect(),
@@ -144,9 +132,7 @@ impl Bond {
         let opened = plan.classes.iter().map(open).collect::<Result<_>>()?;
         let network = network::read(netlink)?;
         plan.prepare_devices(netlink, &network)?;
-        site.bond.devices = plan
-            .devices(&network)
-            .context("a device of the bond is gone")?;
+        site.bond.devices = (plan.devices(&network)).context("a device of the bond is gone")?;
         let classes: Vec<_> = plan.classes.keys().copied().collect();
         bond_devices::keep_only(netlink, &network, &classes)?;
         let (race, changed) = (self.race.clone(), Arc::clone(&self.changed));
@@ -155,12 +141,8 @@ impl Bond {
             let _ = race.send(Command::BondReaches(family_bits(families)));
             changed.notify_one();
         };
-        let router = Router::start(
-            plan.settings.clone(),
-            opened,
-            connections(maps, site)?,
-            on_change,
-        );
+        let orphans = connections(maps, site)?;
+        let router = Router::start(plan.settings.clone(), opened, orphans, on_change);
         self.router = Some(router.context("cannot start the bond")?);
         let key = plan.settings.key.public();
         match is_retry {

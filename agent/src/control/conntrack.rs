@@ -40,25 +40,20 @@ impl ConntrackEntries {
 
     /// The few packets that conntrack sees of an offloaded flow would be out of its window.
     pub fn prepare_offload(&mut self, flow: &Connection) -> Result<()> {
-        let (key, kind, expected) = (flow.id.key, UpdateKind::OFFLOAD, flow.id.client_isn);
-        match self
-            .conntrack
-            .stop_checking_window(flow.client(), key.remote())
-        {
+        let (key, client) = (flow.id.key, flow.client());
+        match self.conntrack.stop_checking_window(client, key.remote()) {
             // It has ended, or is tracked where we cannot find it, such as in a zone.
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            outcome => outcome
-                .map(|()| {
-                    self.offloads.push(FlowUpdate {
-                        key,
-                        kind,
-                        expected,
-                    })
-                })
-                .context(
-                    "TCP flows cannot take the fast path; load the module nf_conntrack_netlink",
-                ),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            outcome => outcome.context(
+                "TCP flows cannot take the fast path; load the module nf_conntrack_netlink",
+            )?,
         }
+        self.offloads.push(FlowUpdate {
+            key,
+            kind: UpdateKind::OFFLOAD,
+            expected: flow.id.client_isn,
+        });
+        Ok(())
     }
 
     pub fn note_end(&mut self, now: Instant, key: FlowKey, client: SocketAddr) {
@@ -75,10 +70,8 @@ impl ConntrackEntries {
         let mut outcome = Ok(());
         loop {
             let is_overfull = self.ended.len() > MAX_ENDED;
-            let Some((_, key, client)) = self
-                .ended
-                .pop_front_if(|(due, ..)| is_overfull || *due <= now)
-            else {
+            let next = (self.ended).pop_front_if(|(due, ..)| is_overfull || *due <= now);
+            let Some((_, key, client)) = next else {
                 return outcome.context("cannot delete a conntrack entry");
             };
             if !is_in_use_again(&datapath.maps, key, client) {
@@ -91,10 +84,8 @@ impl ConntrackEntries {
 fn is_in_use_again(maps: &Maps, key: FlowKey, client: SocketAddr) -> bool {
     // In this order, a flow that is being promoted is found in one or the other.
     let transient = maps.transients.get(&key).map(|entry| entry.flow);
+    let bonded = ArrivalKey::new(TCP, client, key.remote());
     (transient.into_iter().chain(maps.flows.get(&key))).any(|flow| {
         flow.client() == client && ![FlowState::CLOSED, FlowState::PROMOTED].contains(&flow.state)
-    }) || maps
-        .bonded
-        .get(&ArrivalKey::new(TCP, client, key.remote()))
-        .is_some()
+    }) || maps.bonded.get(&bonded).is_some()
 }

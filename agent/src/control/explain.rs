@@ -21,14 +21,8 @@ pub fn explain(
     datapath: &Datapath,
     verdicts: &Verdicts,
 ) -> Result<Explanation> {
-    let Question {
-        mut source,
-        destination,
-        protocol,
-        dscp,
-        fwmark,
-        ..
-    } = *question;
+    let (mut source, destination) = (question.source, question.destination);
+    let (protocol, dscp, fwmark) = (question.protocol, question.dscp, question.fwmark);
     let mixed = "the addresses are of different families; give two of one";
     ensure!(source.is_ipv4() == destination.is_ipv4(), mixed);
     let mut netlink = Netlink::route()?;
@@ -42,17 +36,14 @@ pub fn explain(
     let route = (Lookup::to(destination.ip()).from(source, ifindex))
         .carrying(protocol.number(Family::of(source.ip())), port, dscp, fwmark)
         .ask(&mut netlink);
-    if let Ok(Resolved {
-        source: Some(own), ..
-    }) = route
+    if let Some(own) = route.as_ref().ok().and_then(|route| route.source)
         && source.ip().is_unspecified()
     {
         source.set_ip(own);
     }
     let frame = packets::first_packet(protocol, source, destination, dscp).context(mixed)?;
-    let choice = datapath
-        .callable("explain")?
-        .explain(&frame, fwmark, ifindex)?;
+    let program = datapath.callable("explain")?;
+    let choice = program.explain(&frame, fwmark, ifindex)?;
     // The defaults come after the configuration's last rule.
     let rule = verdicts.snapshot.config.rule.get(choice.rule as usize);
     let number = rule.map(|_| choice.rule as usize + 1);
@@ -74,12 +65,8 @@ pub fn explain(
         Err(error) => explanation.reason = format!("the kernel would not route it ({error})"),
         Ok(route) if route.table == ROUTING_TABLE => {
             explanation.rule = number;
-            link_choice::describe(
-                &mut explanation,
-                &choice,
-                &rule.cloned().unwrap_or_default(),
-                verdicts,
-            );
+            let rule = rule.cloned().unwrap_or_default();
+            link_choice::describe(&mut explanation, &choice, &rule, verdicts);
         }
         Ok(route) => {
             let (outcome, reason) =
@@ -123,10 +110,8 @@ fn why_not_steered(route: &Resolved, is_bypassed: bool) -> (Outcome, &'static st
             "a more specific route of the kernel's takes it"
         }
         MAIN_TABLE if is_bypassed => {
-            return (
-                Outcome::Bypassed,
-                "its rule leaves it to the kernel's own routes and NAT",
-            );
+            let reason = "its rule leaves it to the kernel's own routes and NAT";
+            return (Outcome::Bypassed, reason);
         }
         MAIN_TABLE => "an `ip rule` sends it past synrace, or no link has a route in its family",
         _ => "an `ip rule` sends it to another table",

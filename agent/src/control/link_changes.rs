@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use synrace_common::Family;
 use synrace_core::health::State;
 use synrace_core::links::Link;
-use synrace_core::snapshot::{Snapshot, Verdicts};
+use synrace_core::snapshot::Verdicts;
 use tokio::process::Command;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
@@ -22,7 +22,7 @@ const COMMAND_TIME: Duration = Duration::from_secs(30);
 const MAX_WAITING_COMMANDS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
-struct Facts {
+struct LinkState {
     states: [State; 2],
     addresses: [Option<IpAddr>; 2],
     is_draining: bool,
@@ -30,11 +30,11 @@ struct Facts {
     is_exhausted: Option<bool>,
 }
 
-impl Facts {
+impl LinkState {
     fn state(&self) -> &'static str {
         match self.states[0].min(self.states[1]) {
             State::Up | State::Degraded if self.is_draining => "draining",
-            state => state.name(),
+            state => state.into(),
         }
     }
 }
@@ -46,7 +46,7 @@ struct Job {
 
 pub struct LinkChanges {
     /// By link.
-    told: BTreeMap<String, Facts>,
+    reported: BTreeMap<String, LinkState>,
     jobs: mpsc::Sender<Job>,
 }
 
@@ -61,45 +61,36 @@ impl LinkChanges {
                 }
             }
         });
-        let told = BTreeMap::new();
-        Self { told, jobs }
+        let reported = BTreeMap::new();
+        Self { reported, jobs }
     }
 
-    pub fn tell(&mut self, verdicts: &Verdicts) {
-        let Snapshot {
-            config,
-            links,
-            site,
-        } = &*verdicts.snapshot;
-        (self.told).retain(|name, _| links.iter().any(|link| link.name == *name));
+    pub fn report(&mut self, verdicts: &Verdicts) {
+        let (config, links) = (&verdicts.snapshot.config, &verdicts.snapshot.links);
+        (self.reported).retain(|name, _| links.iter().any(|link| link.name == *name));
         for link in links {
             let name = &link.name;
-            let facts = Facts {
+            let current = LinkState {
                 states: Family::ALL.map(|family| verdicts.state(link, family)),
                 addresses: link.uplinks.map(|uplink| uplink.address),
-                is_draining: site.draining.contains(link.slot),
+                is_draining: verdicts.snapshot.site.draining.contains(link.slot),
                 is_exhausted: (config.wan(name).and_then(|wan| wan.quota()))
                     .map(|_| link.over_quota.is_some()),
             };
-            let before = self.told.get(name).copied();
+            let before = self.reported.get(name).copied();
             let is_queued = |command: &String| {
-                let (command, environment) =
-                    (command.clone(), environment(name, facts, before, verdicts));
-                self.jobs
-                    .try_send(Job {
-                        command,
-                        environment,
-                    })
-                    .is_ok()
+                let job = Job {
+                    command: command.clone(),
+                    environment: environment(name, current, before, verdicts),
+                };
+                self.jobs.try_send(job).is_ok()
             };
-            // If the queue is full, the change is told later, as it stands then.
-            if before != Some(facts) && config.on_link_change.as_ref().is_none_or(is_queued) {
+            // If the queue is full, the change is reported later, as it stands then.
+            if before != Some(current) && config.on_link_change.as_ref().is_none_or(is_queued) {
                 let [ipv4, ipv6] = Family::ALL.map(|family| describe(link, family, verdicts));
-                info!(
-                    "{}",
-                    printable(&format!("{name} is {}: {ipv4}; {ipv6}", facts.state()))
-                );
-                self.told.insert(name.clone(), facts);
+                let line = format!("{name} is {}: {ipv4}; {ipv6}", current.state());
+                info!("{}", printable(&line));
+                self.reported.insert(name.clone(), current);
             }
         }
     }
@@ -128,58 +119,45 @@ fn describe(link: &Link, family: Family, verdicts: &Verdicts) -> String {
     let address = (link.uplink(family).address).map(|address| format!(" as {address}"));
     let reason = (verdicts.reason(link, family)).map(|reason| format!(" ({reason})"));
     let [address, reason] = [address, reason].map(Option::unwrap_or_default);
-    format!(
-        "{family} {}{address}{reason}",
-        verdicts.state(link, family).name()
-    )
+    format!("{family} {}{address}{reason}", verdicts.state(link, family))
 }
 
 fn environment(
     name: &str,
-    facts: Facts,
-    before: Option<Facts>,
+    current: LinkState,
+    before: Option<LinkState>,
     verdicts: &Verdicts,
 ) -> Vec<(&'static str, String)> {
     let text = |address: Option<IpAddr>| address.map(|ip| ip.to_string()).unwrap_or_default();
-    let address = |family| {
-        text(
-            verdicts
-                .preferred(family)
-                .and_then(|link| link.uplink(family).address),
-        )
-    };
-    let preferred = Family::ALL
-        .into_iter()
-        .find_map(|family| verdicts.preferred(family));
-    let quota = match facts.is_exhausted {
+    let address = |family| verdicts.preferred(family)?.uplink(family).address;
+    let preferred = (verdicts.preferred(Family::V4)).or(verdicts.preferred(Family::V6));
+    let preferred = preferred.map_or("", |link| &link.name);
+    let previous_state = before.map_or("unknown", |old| old.state());
+    let quota = match current.is_exhausted {
         Some(true) => "exhausted",
         Some(false) => "available",
         None => "",
     };
     vec![
         ("SYNRACE_LINK", name.into()),
-        ("SYNRACE_STATE", facts.state().into()),
-        (
-            "SYNRACE_PREVIOUS_STATE",
-            before.map_or("unknown", |old| old.state()).into(),
-        ),
-        ("SYNRACE_IPV4", text(facts.addresses[0])),
-        ("SYNRACE_IPV6", text(facts.addresses[1])),
-        ("SYNRACE_IPV4_STATE", facts.states[0].name().into()),
-        ("SYNRACE_IPV6_STATE", facts.states[1].name().into()),
+        ("SYNRACE_STATE", current.state().into()),
+        ("SYNRACE_PREVIOUS_STATE", previous_state.into()),
+        ("SYNRACE_IPV4", text(current.addresses[0])),
+        ("SYNRACE_IPV6", text(current.addresses[1])),
+        ("SYNRACE_IPV4_STATE", current.states[0].to_string()),
+        ("SYNRACE_IPV6_STATE", current.states[1].to_string()),
         ("SYNRACE_QUOTA", quota.into()),
-        (
-            "SYNRACE_PREFERRED_LINK",
-            preferred.map(|link| link.name.clone()).unwrap_or_default(),
-        ),
-        ("SYNRACE_PREFERRED_IPV4", address(Family::V4)),
-        ("SYNRACE_PREFERRED_IPV6", address(Family::V6)),
+        ("SYNRACE_PREFERRED_LINK", preferred.into()),
+        ("SYNRACE_PREFERRED_IPV4", text(address(Family::V4))),
+        ("SYNRACE_PREFERRED_IPV6", text(address(Family::V6))),
     ]
 }
 
 #[cfg(test)]
 mod tests {
     use synrace_core::{config, links};
+
+    use synrace_core::snapshot::Snapshot;
 
     use super::*;
 
@@ -201,15 +179,15 @@ mod tests {
             snapshot,
             ..Verdicts::default()
         };
-        let ((jobs, mut queue), told) = (mpsc::channel(1), BTreeMap::new());
-        let mut changes = LinkChanges { told, jobs };
-        let told = [(); 3].map(|()| {
-            changes.tell(&verdicts);
+        let ((jobs, mut queue), reported) = (mpsc::channel(1), BTreeMap::new());
+        let mut changes = LinkChanges { reported, jobs };
+        let reported = [(); 3].map(|()| {
+            changes.report(&verdicts);
             queue
                 .try_recv()
                 .map(|job| job.environment[0].1.clone())
                 .unwrap_or_default()
         });
-        assert_eq!(told, ["wan2", "wan1", ""]);
+        assert_eq!(reported, ["wan2", "wan1", ""]);
     }
 }

@@ -30,7 +30,7 @@ use crate::serve::{self, Call, Server};
 use crate::{check, log, preflight};
 use conntrack::ConntrackEntries;
 use link_changes::LinkChanges;
-use router::{Inspected, Router, Settings};
+use router::{Router, Settings};
 use schedule::Schedule;
 use sweep::Sweep;
 
@@ -72,7 +72,7 @@ impl<'a> Control<'a> {
         let server = Server::start(folders, settings.config.metrics)?;
         let conntrack = ConntrackEntries::open()?;
         let (router, notices) = Router::start(settings, folders, adopted)?;
-        // Our own table is no news. One more look covers whatever came with it.
+        // Ignore the change that our own table made. The first reconcile covers any other.
         watch.skip_firewall_changes();
         let now = Instant::now();
         let mut control = Self {
@@ -95,11 +95,7 @@ impl<'a> Control<'a> {
         check::warn_about_firewall(control.router.snapshot().clone());
         let links = control.router.snapshot().links.iter();
         let names: Vec<_> = links.map(|link| &link.name).collect();
-        let how = if adopted.is_some() {
-            "adopted"
-        } else {
-            "installed"
-        };
+        let how = adopted.map_or("installed", |_| "adopted");
         info!("{how} the datapath; racing on {names:?}");
         control.server.announce_ready();
         Ok(control)
@@ -133,10 +129,8 @@ impl<'a> Control<'a> {
         self.take_notices();
         let (now, datapath) = (Instant::now(), &self.router.datapath);
         if now >= self.sweep.due {
-            log::fault(
-                self.sweep
-                    .step(now, datapath, &self.verdicts, &mut self.conntrack),
-            );
+            let swept = (self.sweep).step(now, datapath, &self.verdicts, &mut self.conntrack);
+            log::fault(swept);
         }
         log::fault(self.conntrack.do_what_is_due(now, datapath));
         if now >= self.router.usage.due && self.router.count_bytes() {
@@ -147,25 +141,24 @@ impl<'a> Control<'a> {
             self.follow_bond();
         }
         if now >= self.schedule.due() {
-            let outcome = self.keep_up();
+            let outcome = self.reconcile_or_inspect();
             self.schedule
-                .note_look(now, Instant::now(), outcome.is_ok());
+                .note_pass(now, Instant::now(), outcome.is_ok());
             log::fault(outcome);
         }
-        let deadlines = [self.sweep.due, self.router.usage.due].into_iter();
-        deadlines
-            .chain(self.conntrack.due())
-            .fold(self.schedule.due(), Instant::min)
+        let due = self.sweep.due.min(self.router.usage.due);
+        let due = due.min(self.schedule.due());
+        self.conntrack.due().map_or(due, |other| other.min(due))
     }
 
-    fn keep_up(&mut self) -> Result<()> {
-        // It may have had no room for a command.
-        self.link_changes.tell(&self.verdicts);
+    fn reconcile_or_inspect(&mut self) -> Result<()> {
+        // A change is reported only now if the queue of commands was full.
+        self.link_changes.report(&self.verdicts);
         self.sweep.hurry_if_overflowing(&self.router.datapath)?;
-        match self.schedule.needs_reconciling() {
-            false if self.router.inspect()? == Inspected::Intact => Ok(()),
-            _ => self.router.reconcile(),
+        if self.schedule.needs_reconciling() || !self.router.attachments.are_intact() {
+            return self.router.reconcile();
         }
+        self.router.inspect()
     }
 
     fn take_notices(&mut self) {
@@ -182,7 +175,7 @@ impl<'a> Control<'a> {
                 if verdicts.ends_more_flows_than(&self.verdicts) {
                     self.sweep.restart(Instant::now());
                 }
-                self.link_changes.tell(&verdicts);
+                self.link_changes.report(&verdicts);
                 self.verdicts = *verdicts;
             }
             Notice::WantsOffload(flow) => log::fault(self.conntrack.prepare_offload(&flow)),
@@ -222,7 +215,7 @@ impl<'a> Control<'a> {
             Request::Undrain(link) => self.router.set_draining(link, false).map(done),
             Request::Stop => Ok(Reply::Done),
         };
-        // Whoever has the reply finds its consequences in the log.
+        // By the time a client has the reply, the log shows what the request caused.
         self.take_notices();
         call.answer(reply);
     }
@@ -233,7 +226,7 @@ impl<'a> Control<'a> {
             (new, metrics)
         });
         self.server.reload(loaded, |settings| {
-            // One more look tries again whatever has failed.
+            // Another reconcile retries whatever fails here.
             self.schedule.note_change();
             self.router.reload(settings)?;
             log::fault(self.router.reconcile());

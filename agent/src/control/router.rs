@@ -63,17 +63,11 @@ pub struct Router {
     rules: Vec<(Pattern, Rule)>,
 }
 
-#[derive(PartialEq)]
-pub enum Inspected {
-    Intact,
-    HooksChanged,
-}
-
 impl Router {
     /// Returns the `site` of a datapath to adopt. It changes nothing, and refuses what cannot work.
     pub fn find_installed(settings: &Settings, folders: &Folders) -> Result<Option<Site>> {
         let installed = maps::installed_site(&folders.pin_dir)?;
-        let network = network::read(&mut Netlink::route()?)?;
+        let network = network::current()?;
         links::check_names(&settings.config, &network, &installed.unwrap_or_default())?;
         if installed.is_none() {
             install::require_absence(&network)?;
@@ -169,11 +163,8 @@ impl Router {
         self.usage.count(&mut self.netlink, config, &found);
         links::enforce_quotas(&mut found, |name| self.usage.over_quota(config, name));
         let attached = (self.attachments).attach(&mut self.datapath, config, &network, &mut found);
-        let staying: Vec<_> = found
-            .iter()
-            .filter_map(Link::attached)
-            .map(|i| i.index)
-            .collect();
+        let hooked = found.iter().filter_map(Link::attached);
+        let staying: Vec<_> = hooked.map(|interface| interface.index).collect();
         routing::leave(&mut self.netlink, &network, &staying).context("cannot remove a route")?;
         *links = found;
         site::place_links(site, links);
@@ -185,12 +176,10 @@ impl Router {
         self.publish()?;
         // Any earlier, and a leaving link's own packets would be translated for another link.
         self.datapath.maps.keep_only_owners(&owners)?;
-        let repair = self
-            .nat_table
-            .ensure(nat_table::chains(self.bond.is_planned()))
-            .context(
-                "cannot add the nftables table `inet synrace`; the kernel needs nf_tables with NAT",
-            );
+        let chains = nat_table::chains(self.bond.is_planned());
+        let repair = self.nat_table.ensure(chains).context(
+            "cannot add the nftables table `inet synrace`; the kernel needs nf_tables with NAT",
+        );
         let outcomes = [
             rules,
             self.bond
@@ -208,12 +197,9 @@ impl Router {
     }
 
     /// Covers what the kernel does not announce, and costs little however many routes there are.
-    pub fn inspect(&mut self) -> Result<Inspected> {
-        if !self.attachments.are_intact() {
-            return Ok(Inspected::HooksChanged);
-        }
+    pub fn inspect(&mut self) -> Result<()> {
         self.publish()?;
-        self.ensure_sysctls().map(|()| Inspected::Intact)
+        self.ensure_sysctls()
     }
 
     /// Hands the race thread whatever has changed, and waits until the datapath has it.
@@ -289,13 +275,10 @@ impl Router {
     fn ensure_routing(&mut self, network: &Network) -> Result<()> {
         let Snapshot { config, links, .. } = &self.next;
         let wanted = [routes::routes(links), Bond::routes(&self.next, network)].concat();
+        let exits = routes::for_other_exits(network, links);
         let exceptions = Exceptions {
             wans: links.iter().map(|link| link.name.as_str()).collect(),
-            selectors: [
-                routes::for_other_exits(network, links),
-                routes::for_rules(&config.rule),
-            ]
-            .concat(),
+            selectors: [exits, routes::for_rules(&config.rule)].concat(),
         };
         routing::ensure(&mut self.netlink, network, &wanted, &exceptions).map_err(|error| {
             anyhow!(

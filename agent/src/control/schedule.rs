@@ -1,11 +1,11 @@
-//! When to look at the machine again.
+//! When to compare the machine with the configuration again.
 
 use std::time::{Duration, Instant};
 
 /// How often to look at what the kernel does not announce, and to retry what failed.
 const INSPECTION: Duration = Duration::from_secs(2);
 
-/// Changes come in bursts, and each look at the network reads all of it.
+/// Changes come in bursts, and each pass reads the whole network.
 const LEAST_PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Schedule {
@@ -16,7 +16,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// The first look is due at once.
+    /// The first pass is due at once.
     pub fn starting(now: Instant) -> Self {
         Self {
             has_changed: true,
@@ -35,8 +35,8 @@ impl Schedule {
         self.has_changed || self.has_failed
     }
 
-    /// The pause after a look is as long as the look, so that changes get half the thread at most.
-    pub fn note_look(&mut self, began: Instant, ended: Instant, has_succeeded: bool) {
+    /// The pause after a pass is as long as the pass, so that changes get half the thread at most.
+    pub fn note_pass(&mut self, began: Instant, ended: Instant, has_succeeded: bool) {
         (self.has_changed, self.has_failed) = (false, !has_succeeded);
         self.not_before = ended + LEAST_PAUSE.max(ended - began);
         self.next_inspection = began + INSPECTION;
@@ -59,7 +59,7 @@ mod tests {
         let start = Instant::now();
         let (mut schedule, took) = (Schedule::starting(start), LEAST_PAUSE * 5);
         for has_succeeded in [true, false] {
-            schedule.note_look(start, start + took, has_succeeded);
+            schedule.note_pass(start, start + took, has_succeeded);
             assert_eq!(schedule.due(), start + INSPECTION);
             assert_eq!(schedule.needs_reconciling(), !has_succeeded);
             schedule.note_change();

@@ -46,14 +46,9 @@ pub fn gather(router: &mut Router) -> Result<Overview> {
         quota_file_problem: router.usage.file.problem(),
         bond,
     };
-    let races = report
-        .races
-        .iter()
-        .map(|race| race_report(race, &snapshot.links));
-    Ok(Overview {
-        status,
-        races: races.collect(),
-    })
+    let of_race = |race| race_report(race, &snapshot.links);
+    let races = report.races.iter().map(of_race).collect();
+    Ok(Overview { status, races })
 }
 
 fn race_report(race: &Race, links: &[Link]) -> RaceReport {
@@ -66,16 +61,13 @@ fn race_report(race: &Race, links: &[Link]) -> RaceReport {
             () => Answer::Silent,
         }
     };
-    let entrants = links
-        .iter()
-        .filter(|link| race.first.entrants.contains(link.slot));
+    let entrants = (links.iter()).filter(|link| race.first.entrants.contains(link.slot));
+    let answers = entrants.map(|link| (link.name.clone(), answer(link.slot)));
     RaceReport {
         age_seconds: race.heard_at.elapsed().as_secs(),
         source: race.first.connection.client(),
         destination: race.first.connection.id.key.remote(),
-        answers: entrants
-            .map(|link| (link.name.clone(), answer(link.slot)))
-            .collect(),
+        answers: answers.collect(),
     }
 }
 
@@ -98,9 +90,9 @@ fn link_status(router: &Router, link: &Link, report: &Report, counters: &Counter
     let is_ipv6_decisive =
         ipv6.state < ipv4.state || !link.is_usable(Family::V4) && link.is_usable(Family::V6);
     let [download_bytes, upload_bytes] = router.usage.bytes(&link.name);
-    let [download_bits_per_second, upload_bits_per_second] = figures
-        .bytes_per_second
-        .map(|rate| Some((rate? * 8.0).round()));
+    let [download_bits_per_second, upload_bits_per_second] =
+        (figures.bytes_per_second).map(|rate| Some((rate? * 8.0).round()));
+    let udp_wins = counters.datagram_wins.map(|wins| wins[link.slot]);
     LinkStatus {
         port: port_status(router, &link.name),
         up: state != State::Down,
@@ -122,10 +114,7 @@ fn link_status(router: &Router, link: &Link, report: &Report, counters: &Counter
         addresses: link.uplinks.iter().filter_map(|up| up.address).collect(),
         gateways: link.uplinks.iter().filter_map(|up| up.gateway).collect(),
         wins: counters.wins[link.slot],
-        udp_wins: named(
-            &RACED_PROTOCOLS,
-            &counters.datagram_wins.map(|wins| wins[link.slot]),
-        ),
+        udp_wins: named(&RACED_PROTOCOLS, &udp_wins),
         resets_sent: figures.resets_sent + counters.resets_sent[link.slot],
         srtt_seconds: figures.rtt.map(|rtt| rtt.smoothed.as_secs_f64()),
         rttvar_seconds: figures.rtt.map(|rtt| rtt.variation.as_secs_f64()),

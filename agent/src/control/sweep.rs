@@ -65,9 +65,8 @@ impl Sweep {
             });
         }
         let findings = findings?;
-        datapath
-            .callable("update_flows")?
-            .update(&findings.updates)?;
+        let update_flows = datapath.callable("update_flows")?;
+        update_flows.update(&findings.updates)?;
         let to_lan = datapath.callable("send_to_lan")?;
         (findings.expired.iter())
             .for_each(|(key, flow)| conntrack.note_end(now, *key, flow.client()));
@@ -85,12 +84,8 @@ impl Walk {
             self.counts_before = maps.flow_counts.get()?;
         }
         let batch = maps.flows.next_batch(&mut self.cursor)?;
-        let mut findings = sweep::examine(
-            &batch,
-            verdicts,
-            maps::lease_of(&verdicts.site),
-            clock::seconds(),
-        );
+        let lease = maps::lease_of(&verdicts.site);
+        let mut findings = sweep::examine(&batch, verdicts, lease, clock::seconds());
         self.seen += batch.len() as u64;
         self.took += clock::cpu_time() - started;
         if matches!(self.cursor, Cursor::End) {

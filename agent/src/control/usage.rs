@@ -94,11 +94,11 @@ impl Usage {
             self.file.save(ledger);
         }
         (all.keys()).fold(false, |has_changed, name| {
-            self.tell(config, name) | has_changed
+            self.log_change(config, name) | has_changed
         })
     }
 
-    fn tell(&mut self, config: &Config, link: &str) -> bool {
+    fn log_change(&mut self, config: &Config, link: &str) -> bool {
         let name = printable(link);
         match self.quota(config, link).filter(|quota| quota.exhausted) {
             Some(quota) if self.exhausted.insert(link.into()) => {

@@ -10,20 +10,16 @@ use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions};
 use aya::programs::{SchedClassifier, TcAttachType};
 use netlink_packet_route::RouteNetlinkMessage as Rtnl;
 use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
-
 use synrace_linux::files::remove_if_present;
 use synrace_linux::netlink::{Netlink, tolerate};
 use synrace_linux::tc_filters::{Filter, Side, filters, filters_of};
 use synrace_net::Interface;
 
-/// Ahead of the 10 at which SQM's scripts divert what comes in, and clear of the popular 1.
-const PRIORITY: u16 = 7;
-const HANDLE: u32 = 0x5ace;
-
 /// A user's BPF filter may have the same priority.
 pub const OURS: Filter = Filter {
-    priority: PRIORITY,
-    handle: HANDLE,
+    // Ahead of the 10 at which SQM's scripts divert what comes in, and clear of the popular 1.
+    priority: 7,
+    handle: 0x5ace,
 };
 
 pub fn attach_type(side: Side) -> TcAttachType {
@@ -48,26 +44,22 @@ pub fn ensure(
     if !on.has_qdisc("clsact") && tc::qdisc_add_clsact(&on.name).is_ok() {
         fs::create_dir_all(added_qdisc_record(pin, on.index))?;
     }
+    let (priority, handle) = (OURS.priority, OURS.handle.into());
     let link = if filters(on.index, side)?.contains(&OURS) {
         if is_ours && pin.exists() {
             return Ok(());
         }
-        let old = SchedClassifierLink::attached(
-            &on.name,
-            attach_type(side),
-            PRIORITY,
-            HANDLE.into(),
-            None,
-        )?;
+        let old =
+            SchedClassifierLink::attached(&on.name, attach_type(side), priority, handle, None)?;
         program.attach_to_link(old)?
     } else {
         let place = TcAttachOptions::Netlink(NlOptions {
-            priority: PRIORITY,
-            handle: HANDLE.into(),
+            priority,
+            handle,
             classid: None,
         });
         (program.attach_with_options(&on.name, attach_type(side), place)).with_context(|| {
-            format!("cannot add a tc filter; move any other filter away from priority {PRIORITY}")
+            format!("cannot add a tc filter; move any other filter away from priority {priority}")
         })?
     };
     // Dropping it would detach the filter.
@@ -81,8 +73,8 @@ pub fn detach(ifindex: u32, side: Side, pin: &Path) -> Result<()> {
     let mut netlink = Netlink::route()?;
     let gone = [libc::ENOENT, libc::ENODEV, libc::EINVAL];
     let mut filter = filters_of(ifindex, side);
-    filter.header.info = u32::from(PRIORITY) << 16;
-    filter.header.handle = HANDLE.into();
+    filter.header.info = u32::from(OURS.priority) << 16;
+    filter.header.handle = OURS.handle.into();
     filter.attributes.push(TcAttribute::Kind("bpf".into()));
     tolerate(netlink.change(Rtnl::DelTrafficFilter(filter), 0), &gone)?;
     let record = added_qdisc_record(pin, ifindex);

@@ -9,11 +9,7 @@ use anyhow::{Context, Result};
 use aya::programs::XdpMode;
 use aya::programs::links::{FdLink, LinkOrder, PinnedLink};
 use aya::programs::tc::TcAttachOptions;
-
-use super::clsact;
-use super::object::Datapath;
-use super::syscall::{PinnedHook, tcx_programs};
-use crate::preflight::kernel_is_at_least;
+use strum::{EnumIter, EnumString, IntoEnumIterator, IntoStaticStr};
 use synrace_core::config::Config;
 use synrace_core::fast_path::{self, Choice, OtherPrograms};
 use synrace_linux::files::remove_if_present;
@@ -21,9 +17,16 @@ use synrace_linux::tc_filters::{Side, filters};
 use synrace_linux::xdp_features;
 use synrace_net::Interface;
 
+use super::clsact;
+use super::object::Datapath;
+use super::syscall::{PinnedHook, tcx_programs};
+use crate::preflight::kernel_is_at_least;
+
 const FIRST_KERNEL_WITH_TCX: (u32, u32) = (6, 6);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Each is named after its program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Hook {
     WanEgress,
     WanIngress,
@@ -34,24 +37,8 @@ pub enum Hook {
 }
 
 impl Hook {
-    const ALL: [Self; 6] = [
-        Self::WanEgress,
-        Self::WanIngress,
-        Self::WanXdp,
-        Self::LanEgress,
-        Self::LanIngress,
-        Self::LanXdp,
-    ];
-
-    pub fn program(self) -> &'static str {
-        match self {
-            Self::WanEgress => "wan_egress",
-            Self::WanIngress => "wan_ingress",
-            Self::WanXdp => "wan_xdp",
-            Self::LanEgress => "lan_egress",
-            Self::LanIngress => "lan_ingress",
-            Self::LanXdp => "lan_xdp",
-        }
+    fn program(self) -> &'static str {
+        self.into()
     }
 
     /// `None` for XDP.
@@ -104,12 +91,8 @@ impl Hooks {
     }
 
     pub fn choose_fast_path(&mut self, config: &Config, on: &Interface) -> Choice {
-        fast_path::choose(
-            config,
-            on,
-            self.other_programs(on),
-            xdp_features::of(on.index),
-        )
+        let others = self.other_programs(on);
+        fast_path::choose(config, on, others, xdp_features::of(on.index))
     }
 
     fn other_programs(&mut self, on: &Interface) -> OtherPrograms {
@@ -128,9 +111,7 @@ impl Hooks {
 
     fn count_others_in_tcx(&self, ifindex: u32) -> [usize; 2] {
         [Side::Ingress, Side::Egress].map(|side| {
-            let hooks = Hook::ALL
-                .into_iter()
-                .filter(|hook| hook.tc_side() == Some(side));
+            let hooks = Hook::iter().filter(|hook| hook.tc_side() == Some(side));
             let ours = hooks.filter(|hook| is_attached(&pin_path(&self.folder, ifindex, *hook)));
             tcx_programs(ifindex, side == Side::Egress).saturating_sub(ours.count())
         })
@@ -183,8 +164,7 @@ fn pinned(folder: &Path) -> impl Iterator<Item = (u32, Hook)> {
     entries.filter_map(|entry| {
         let name = entry.file_name();
         let (ifindex, program) = name.to_str()?.split_once('-')?;
-        let hook = Hook::ALL.into_iter().find(|h| h.program() == program)?;
-        Some((ifindex.parse().ok()?, hook))
+        Some((ifindex.parse().ok()?, program.parse().ok()?))
     })
 }
 

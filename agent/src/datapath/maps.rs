@@ -82,11 +82,8 @@ impl<K: Pod, V: Pod> Table<K, V> {
     pub fn retain(&mut self, keep: impl Fn(&K) -> bool) -> Result<()> {
         let mut cursor = Cursor::Start;
         while !matches!(cursor, Cursor::End) {
-            for (key, _) in self
-                .next_batch(&mut cursor)?
-                .iter()
-                .filter(|(key, _)| !keep(key))
-            {
+            let batch = self.next_batch(&mut cursor)?;
+            for (key, _) in batch.iter().filter(|(key, _)| !keep(key)) {
                 // The datapath may have removed it first.
                 let _ = self.0.remove(&Plain(*key));
             }

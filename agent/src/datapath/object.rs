@@ -96,14 +96,12 @@ impl Datapath {
     fn load_with(pin_dir: &Path, flows_pin: &str, max_flows: u32) -> Result<Self> {
         remove_if_present(&pin_dir.join(NEXT_FLOWS_PIN))?;
         let spare = spare_entries()?;
+        let cached_flows = max_flows.saturating_mul(4).min(MAX_CACHED_FLOWS);
         let mut loader = EbpfLoader::new();
         loader
             .btf(None)
             .map_max_entries("flows", max_flows + spare)
-            .map_max_entries(
-                "flow_cache",
-                max_flows.saturating_mul(4).min(MAX_CACHED_FLOWS),
-            )
+            .map_max_entries("flow_cache", cached_flows)
             .map_max_entries("transients", (max_flows / 16).max(65_536));
         for name in PINNED_MAPS {
             loader.map_pin_path(name, pin_dir.join(name));
@@ -174,8 +172,8 @@ fn rejected(name: &str, error: &ProgramError) -> anyhow::Error {
             verifier_log,
         } => {
             let log = verifier_log.to_string();
-            let last_words: Vec<_> = log.lines().rev().take(4).collect();
-            format!("{io_error}: {}", last_words.join(" / "))
+            let last_lines: Vec<_> = log.lines().rev().take(4).collect();
+            format!("{io_error}: {}", last_lines.join(" / "))
         }
         other => other.to_string(),
     };

@@ -21,10 +21,8 @@ impl<Fd: AsFd> Program<Fd> {
     }
 
     pub fn try_clone(&self) -> Result<Program> {
-        Ok(Program::new(
-            self.name,
-            self.fd.as_fd().try_clone_to_owned()?,
-        ))
+        let fd = self.fd.as_fd().try_clone_to_owned()?;
+        Ok(Program::new(self.name, fd))
     }
 
     /// For `replay`, `send_to_lan` and `send_to_wan`.
@@ -46,9 +44,8 @@ impl<Fd: AsFd> Program<Fd> {
         let mut answer = frame.to_vec();
         // `struct __sk_buff` as far as `ingress_ifindex`.
         self.call(frame, &[0, 0, mark, 0, 0, 0, 0, 0, 0, ifindex], &mut answer)?;
-        Ok(bytemuck::pod_read_unaligned(
-            &answer[..size_of::<LinkChoice>()],
-        ))
+        answer.truncate(size_of::<LinkChoice>());
+        Ok(bytemuck::pod_read_unaligned(&answer))
     }
 
     fn call(&self, packet: &[u8], context: &[u32], answer: &mut [u8]) -> Result<()> {

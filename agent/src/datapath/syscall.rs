@@ -19,15 +19,9 @@ const BPF_LINK_DETACH: libc::c_long = 34;
 /// # Safety
 /// `attributes` must be laid out as `command` expects, and the addresses in it must be valid.
 unsafe fn bpf<T>(command: libc::c_long, attributes: &mut T) -> io::Result<i32> {
+    let pointer = ptr::from_mut(attributes);
     // SAFETY: the pointer and size describe `attributes`; the caller vouches for its contents.
-    let outcome = unsafe {
-        libc::syscall(
-            libc::SYS_bpf,
-            command,
-            ptr::from_mut(attributes),
-            size_of::<T>(),
-        )
-    };
+    let outcome = unsafe { libc::syscall(libc::SYS_bpf, command, pointer, size_of::<T>()) };
     Ok(nix::Error::result(outcome)? as i32)
 }
 

@@ -6,16 +6,15 @@ use std::io;
 use anyhow::{Context, Result, anyhow};
 use synrace_bond::{DEVICE_MTU, Device};
 use synrace_core::names::BOND_DEVICES;
+use synrace_linux::netlink::Netlink;
 use synrace_linux::tun;
+use synrace_net::{Interface, Network};
 
 use super::routing;
-use synrace_linux::netlink::Netlink;
-use synrace_net::{Interface, Network};
 
 pub fn open(class: usize) -> Result<Device> {
     let name = BOND_DEVICES[class];
-    let opened = Device::open(name).and_then(|device| device.persist().map(|()| device));
-    opened.map_err(|error| {
+    Device::open_persistent(name).map_err(|error| {
         anyhow!(
             "cannot open the TUN device {name} ({error}); load the module tun, and check that \
              /dev/net/tun is there and that no other interface has the name"

@@ -21,8 +21,7 @@ use netlink_packet_core::NLM_F_CREATE;
 use netlink_packet_route::IpProtocol;
 use netlink_packet_route::RouteNetlinkMessage as Rtnl;
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
-use synrace_common::{Family, Mark};
-
+use synrace_common::Family;
 use synrace_core::names::ROUTING_TABLE;
 use synrace_core::routes::Selector;
 use synrace_linux::netlink::{Netlink, tolerate};
@@ -67,6 +66,7 @@ pub fn remove(netlink: &mut Netlink, family: Family) -> io::Result<()> {
 }
 
 fn wanted(family: Family, exceptions: &Exceptions) -> Vec<RuleMessage> {
+    use RuleAction::ToTable;
     use RuleAttribute::{Goto, Oifname, Priority, Protocol, SuppressPrefixLen, Table};
     let mut everything = RuleMessage::default();
     everything.header.family = address_family(family);
@@ -81,10 +81,10 @@ fn wanted(family: Family, exceptions: &Exceptions) -> Vec<RuleMessage> {
         [
             with(
                 matching,
-                RuleAction::ToTable,
+                ToTable,
                 &[Table(MAIN_TABLE), SuppressPrefixLen(0)],
             ),
-            with(matching, RuleAction::ToTable, &[Table(ROUTING_TABLE)]),
+            with(matching, ToTable, &[Table(ROUTING_TABLE)]),
         ]
     };
     let bound = |wan: &&str| [Oifname((*wan).to_owned()), Goto(MAIN_PRIORITY)];
@@ -104,39 +104,30 @@ fn wanted(family: Family, exceptions: &Exceptions) -> Vec<RuleMessage> {
 }
 
 fn narrowed(mut rule: RuleMessage, selector: &Selector) -> RuleMessage {
+    use RuleAttribute::{Destination, DestinationPortRange, FwMark, FwMask, Iifname, Source};
+    let attributes = &mut rule.attributes;
     let is_narrower = |net: &IpNet| net.prefix_len() > 0;
     if let Some(net) = selector.source.filter(is_narrower) {
         rule.header.src_len = net.prefix_len();
-        rule.attributes.push(RuleAttribute::Source(net.network()));
+        attributes.push(Source(net.network()));
     }
     if let Some(net) = selector.destination.filter(is_narrower) {
         rule.header.dst_len = net.prefix_len();
-        rule.attributes
-            .push(RuleAttribute::Destination(net.network()));
+        attributes.push(Destination(net.network()));
     }
+    if let Some(mark) = selector.mark {
+        // The kernel does not report a mark of 0.
+        attributes.extend((mark.value != 0).then_some(FwMark(mark.value)));
+        attributes.push(FwMask(mark.mask));
+    }
+    attributes.extend(selector.lan.clone().map(Iifname));
     let protocol = selector.protocol.map(IpProtocol::from);
-    // The kernel refuses a range that takes in the last port.
-    let ports = selector.ports.as_ref().map(|ports| RulePortRange {
-        start: (*ports.start()).min(u16::MAX - 1),
-        end: (*ports.end()).min(u16::MAX - 1),
-    });
-    let mark = |mark: Mark| {
-        [
-            RuleAttribute::FwMark(mark.value),
-            RuleAttribute::FwMask(mark.mask),
-        ]
-    };
-    rule.attributes
-        .extend(selector.mark.into_iter().flat_map(mark));
-    // The kernel does not report a mark of 0.
-    rule.attributes
-        .retain(|attribute| *attribute != RuleAttribute::FwMark(0));
-    rule.attributes
-        .extend(selector.lan.clone().map(RuleAttribute::Iifname));
-    rule.attributes
-        .extend(protocol.map(RuleAttribute::IpProtocol));
-    rule.attributes
-        .extend(ports.map(RuleAttribute::DestinationPortRange));
+    attributes.extend(protocol.map(RuleAttribute::IpProtocol));
+    if let Some(ports) = &selector.ports {
+        // The kernel refuses a range that takes in the last port.
+        let [start, end] = [*ports.start(), *ports.end()].map(|port| port.min(u16::MAX - 1));
+        attributes.push(DestinationPortRange(RulePortRange { start, end }));
+    }
     rule
 }
 
@@ -170,13 +161,11 @@ fn tag_of(rule: &RuleMessage) -> Option<u32> {
 fn at_our_priority(netlink: &mut Netlink, family: Family) -> io::Result<Vec<RuleMessage>> {
     let priority = RuleAttribute::Priority(PRIORITY);
     let request = Rtnl::GetRule(RuleMessage::default());
+    let is_wanted = |rule: &RuleMessage| {
+        rule.header.family == address_family(family) && rule.attributes.contains(&priority)
+    };
     netlink.dump(request, |message| match message {
-        Rtnl::NewRule(rule)
-            if rule.header.family == address_family(family)
-                && rule.attributes.contains(&priority) =>
-        {
-            Some(rule)
-        }
+        Rtnl::NewRule(rule) if is_wanted(&rule) => Some(rule),
         _ => None,
     })
 }

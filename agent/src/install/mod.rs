@@ -67,9 +67,8 @@ fn release_flows(pin_dir: &Path) -> Result<()> {
 pub fn require_absence(network: &Network) -> Result<()> {
     ensure!(
         (network.default_routes.iter()).all(|route| route.table != ROUTING_TABLE),
-        "routing table {} is in use, probably by a synrace with another --pin-dir; give this one \
-         the same, or run `synrace down` first",
-        ROUTING_TABLE
+        "routing table {ROUTING_TABLE} is in use, probably by a synrace with another --pin-dir; \
+         give this one the same, or run `synrace down` first"
     );
     Ok(())
 }

@@ -7,7 +7,8 @@
 use std::io;
 use std::net::IpAddr;
 
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use libc::{EADDRNOTAVAIL, ENODEV, ENOENT, ENXIO, EOPNOTSUPP, ESRCH};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage as Rtnl;
 use netlink_packet_route::address::{
     AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope, CacheInfo,
@@ -19,13 +20,13 @@ use netlink_packet_route::route::{
     RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType,
 };
 use synrace_common::{Family, MADE_UP_HOP_MAC};
-
-use super::ip_rules::{self, Exceptions};
 use synrace_core::names::{ROUTING_TABLE, made_up_hop, router_source};
 use synrace_core::routes::Route;
 use synrace_linux::netlink::{Netlink, tolerate};
 use synrace_linux::network::{self, PROTOCOL, address_family, is_neighbour, neighbour_address};
 use synrace_net::{DefaultRoute, Network};
+
+use super::ip_rules::{self, Exceptions};
 
 const LOOPBACK_INDEX: u32 = 1;
 const LOCK_MTU: u32 = 1 << 2;
@@ -70,12 +71,7 @@ pub fn remove(netlink: &mut Netlink) -> io::Result<()> {
     let network = network::read(netlink)?;
     ensure(netlink, &network, &[], &Exceptions::default())?;
     for family in Family::ALL {
-        let absent = [
-            libc::EADDRNOTAVAIL,
-            libc::EOPNOTSUPP,
-            libc::ENXIO,
-            libc::ENODEV,
-        ];
+        let absent = [EADDRNOTAVAIL, EOPNOTSUPP, ENXIO, ENODEV];
         let delete = Rtnl::DelAddress(source_address(family));
         tolerate(netlink.change(delete, 0), &absent)?;
     }
@@ -93,12 +89,7 @@ pub fn leave(netlink: &mut Netlink, network: &Network, staying: &[u32]) -> io::R
 pub fn lend_source_address(netlink: &mut Netlink, ifindex: u32) -> io::Result<()> {
     let mut address = source_address(Family::V4);
     address.header.index = ifindex;
-    create(netlink, Rtnl::NewAddress(address))
-}
-
-fn create(netlink: &mut Netlink, message: Rtnl) -> io::Result<()> {
-    let outcome = netlink.change(message, NLM_F_CREATE | NLM_F_EXCL);
-    tolerate(outcome, &[libc::EEXIST])
+    netlink.create(Rtnl::NewAddress(address))
 }
 
 fn add(
@@ -107,25 +98,22 @@ fn add(
     present: &[&DefaultRoute],
     hops: &[NeighbourMessage],
 ) -> io::Result<()> {
-    create(netlink, Rtnl::NewAddress(source_address(route.family)))?;
-    if route.has_ethernet {
-        let is_intact = |hop: &NeighbourMessage| hop.header.state == NeighbourState::Permanent;
-        if !hops
-            .iter()
-            .any(|hop| leads_to(route, hop) && is_intact(hop))
-        {
-            let mut hop = neighbour(route.ifindex, made_up_hop(route.family));
-            hop.header.state = NeighbourState::Permanent;
-            let mac = NeighbourAttribute::LinkLayerAddress(MADE_UP_HOP_MAC.to_vec());
-            hop.attributes.push(mac);
-            netlink.change(Rtnl::NewNeighbour(hop), NLM_F_CREATE | NLM_F_REPLACE)?;
-        }
+    netlink.create(Rtnl::NewAddress(source_address(route.family)))?;
+    let is_intact = |hop: &NeighbourMessage| {
+        leads_to(route, hop) && hop.header.state == NeighbourState::Permanent
+    };
+    if route.has_ethernet && !hops.iter().any(is_intact) {
+        let mut hop = neighbour(route.ifindex, made_up_hop(route.family));
+        hop.header.state = NeighbourState::Permanent;
+        let mac = NeighbourAttribute::LinkLayerAddress(MADE_UP_HOP_MAC.to_vec());
+        hop.attributes.push(mac);
+        netlink.change(Rtnl::NewNeighbour(hop), NLM_F_CREATE | NLM_F_REPLACE)?;
     }
     if let Some(gateway) = route.gateway.filter(|_| route.has_ethernet) {
         // Resolves the gateway now, so that its link does not start its first race late.
         let mut gateway = neighbour(route.ifindex, gateway);
         gateway.header.flags = NeighbourFlags::Use;
-        create(netlink, Rtnl::NewNeighbour(gateway))?;
+        netlink.create(Rtnl::NewNeighbour(gateway))?;
     }
     let installed = DefaultRoute {
         family: route.family,
@@ -144,14 +132,12 @@ fn add(
     message.header.protocol = PROTOCOL;
     message.header.kind = RouteType::Unicast;
     message.header.flags = RouteFlags::Onlink;
+    // The kernel checks sizes against the routed link, and the packet may take any other.
+    let mtu = vec![RouteMetric::Lock(LOCK_MTU), RouteMetric::Mtu(route.mtu)];
     message.attributes.extend([
         RouteAttribute::Gateway(made_up_hop(route.family).into()),
         RouteAttribute::PrefSource(router_source(route.family).into()),
-        // The kernel checks sizes against the routed link, and the packet may take any other.
-        RouteAttribute::Metrics(vec![
-            RouteMetric::Lock(LOCK_MTU),
-            RouteMetric::Mtu(route.mtu),
-        ]),
+        RouteAttribute::Metrics(mtu),
     ]);
     netlink.change(Rtnl::NewRoute(message), NLM_F_CREATE | NLM_F_REPLACE)
 }
@@ -169,7 +155,7 @@ fn route_message(route: &DefaultRoute) -> RouteMessage {
 
 fn delete_route(netlink: &mut Netlink, route: &DefaultRoute) -> io::Result<()> {
     let outcome = netlink.change(Rtnl::DelRoute(route_message(route)), 0);
-    tolerate(outcome, &[libc::ESRCH, libc::ENODEV])
+    tolerate(outcome, &[ESRCH, ENODEV])
 }
 
 /// The kernel would never pick it by itself: IPv4's has host scope, and IPv6's is deprecated.
@@ -186,9 +172,7 @@ fn source_address(family: Family) -> AddressMessage {
         let mut lifetimes = CacheInfo::default();
         lifetimes.ifa_valid = u32::MAX;
         message.header.flags = AddressHeaderFlags::Nodad;
-        message
-            .attributes
-            .push(AddressAttribute::CacheInfo(lifetimes));
+        (message.attributes).push(AddressAttribute::CacheInfo(lifetimes));
     }
     message
 }
@@ -207,10 +191,9 @@ fn leads_to(route: &Route, hop: &NeighbourMessage) -> bool {
 
 fn made_up_neighbours(netlink: &mut Netlink) -> io::Result<Vec<NeighbourMessage>> {
     let request = Rtnl::GetNeighbour(NeighbourMessage::default());
+    let hops = Family::ALL.map(made_up_hop);
     netlink.dump(request, |message| match message {
-        Rtnl::NewNeighbour(entry) if is_neighbour(&entry, &Family::ALL.map(made_up_hop)) => {
-            Some(entry)
-        }
+        Rtnl::NewNeighbour(entry) if is_neighbour(&entry, &hops) => Some(entry),
         _ => None,
     })
 }
@@ -218,5 +201,5 @@ fn made_up_neighbours(netlink: &mut Netlink) -> io::Result<Vec<NeighbourMessage>
 fn delete_neighbour(netlink: &mut Netlink, mut hop: NeighbourMessage) -> io::Result<()> {
     (hop.attributes).retain(|attribute| matches!(attribute, NeighbourAttribute::Destination(_)));
     let outcome = netlink.change(Rtnl::DelNeighbour(hop), 0);
-    tolerate(outcome, &[libc::ENOENT, libc::ENODEV])
+    tolerate(outcome, &[ENOENT, ENODEV])
 }

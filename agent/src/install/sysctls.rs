@@ -26,21 +26,13 @@ pub fn prepare_for_offload(record: &Path, tcp_established: u32) -> Result<()> {
     let established = read("net/netfilter/nf_conntrack_tcp_timeout_established");
     let wanted = established.unwrap_or(0).min(tcp_established.into());
     if read(name).is_some_and(|seconds| seconds < wanted) {
-        change(
-            record,
-            name,
-            wanted,
-            "so that an idle offloaded flow is kept",
-        )?;
+        let why = "so that an idle offloaded flow is kept";
+        change(record, name, wanted, why)?;
     }
     let name = "net/netfilter/nf_conntrack_tcp_ignore_invalid_rst";
     if read(name) == Some(0) {
-        change(
-            record,
-            name,
-            1,
-            "so that a long offloaded flow can be reset",
-        )?;
+        let why = "so that a long offloaded flow can be reset";
+        change(record, name, 1, why)?;
     }
     Ok(())
 }

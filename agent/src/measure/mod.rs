@@ -9,14 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use synrace_bond::{LONGEST_MEASUREMENT, Link};
 use synrace_common::{LinkSet, Site};
+use synrace_core::config::Config;
+use synrace_core::links;
+use synrace_linux::network;
 
 use crate::bond_links::links_for_bond;
 use crate::config::Options;
 use capacities::Capacities;
-use synrace_core::config::Config;
-use synrace_core::links;
-use synrace_linux::netlink::Netlink;
-use synrace_linux::network;
 use traces::TraceFolder;
 
 #[derive(clap::Args)]
@@ -57,8 +56,8 @@ pub fn run(request: &Request, show: impl FnOnce(&Capacities) -> Result<()>) -> R
 fn links(mut config: Config) -> Result<Vec<Link>> {
     // A rule may name a link that `--wan` has left out.
     config.rule.clear();
-    let network = Netlink::route().and_then(|mut netlink| network::read(&mut netlink));
-    let (network, site) = (network.context("cannot read the network")?, Site::default());
+    let network = network::current().context("cannot read the network")?;
+    let site = Site::default();
     links::check_names(&config, &network, &site)?;
     let links = links_for_bond(&links::discover(&config, &network, &site), LinkSet::NONE);
     ensure!(!links.is_empty(), "no link is there; see `synrace check`");

@@ -74,9 +74,8 @@ fn write_trace(out: impl Write, estimates: &[Estimate], seconds: u32) -> io::Res
             left = &left[1..];
         }
         let age = |estimate: &Estimate| f64::from(millisecond) / 1e3 - estimate.at_seconds;
-        let current = left
-            .first()
-            .filter(|one| age(one).abs() <= LONGEST_HOLD_SECONDS);
+        let is_near = |estimate: &&Estimate| age(estimate).abs() <= LONGEST_HOLD_SECONDS;
+        let current = left.first().filter(is_near);
         let rate = current.map_or(0.0, |estimate| estimate.bits_per_second);
         bits += rate.clamp(0.0, MAX_BITS_PER_SECOND) / 1e3;
         let chances = ((bits / CHANCE_BITS) as u32).max((millisecond == end).into());

@@ -23,11 +23,10 @@ pub struct Heartbeat {
 impl Heartbeat {
     pub fn open(pin_dir: &Path) -> Result<Self> {
         let map = Cell::<synrace_common::Heartbeat>::open(pin_dir, "pulse")?;
-        let (due, resets_sent) = (Instant::now(), map.get()?.resets_sent);
         Ok(Self {
+            due: Instant::now(),
+            resets_sent: map.get()?.resets_sent,
             map,
-            due,
-            resets_sent,
         })
     }
 
@@ -44,10 +43,9 @@ impl Heartbeat {
     }
 
     fn store(&mut self, heartbeat_ns: u64) -> Result<()> {
-        let resets_sent = self.resets_sent;
         self.map.set(synrace_common::Heartbeat {
             heartbeat_ns,
-            resets_sent,
+            resets_sent: self.resets_sent,
         })
     }
 }

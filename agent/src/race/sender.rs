@@ -57,15 +57,12 @@ impl Sender {
             if gateway.known == 0 && port.has_ethernet != 0 {
                 return 0;
             }
-            let (ifindex, mac) = (port.ifindex, gateway.mac);
-            let count = self.socket.send_all(
-                &NextHop {
-                    ifindex,
-                    mac,
-                    family,
-                },
-                packets,
-            );
+            let next_hop = NextHop {
+                ifindex: port.ifindex,
+                mac: gateway.mac,
+                family,
+            };
+            let count = self.socket.send_all(&next_hop, packets);
             sent[slot] += count as u64;
             count
         });

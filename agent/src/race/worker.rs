@@ -26,11 +26,11 @@ use crate::datapath::maps::{self, Cell, FLOWS_PIN, Table};
 /// About what the ring holds, so that a flood of events cannot starve the rest of the loop.
 const MAX_EVENTS_AT_ONCE: usize = 16_384;
 
-/// While events keep coming they are left to gather for this long, as waking up costs more than
+/// While events keep coming they are batched for this long, as waking up costs more than
 /// handling a race.
-const GATHERING: Duration = Duration::from_millis(2);
-/// With `adaptive` every handshake waits for the agent, so that takes this many events at once.
-const WORTH_GATHERING: usize = 8;
+const BATCH_DELAY: Duration = Duration::from_millis(2);
+/// With `adaptive` every handshake waits for the agent, so batching starts only at this many events a turn.
+const WORTH_BATCHING: usize = 8;
 
 pub struct Worker {
     events: RingBuf<MapData>,
@@ -107,30 +107,21 @@ impl Worker {
 
     /// Returns whether a command has come.
     fn turn_and_wait(&mut self, woken: &PipeReader) -> bool {
-        let least = if self.verdicts.site.measuring == 0 {
-            1
-        } else {
-            WORTH_GATHERING
-        };
+        let is_learning = self.verdicts.site.measuring != 0;
+        let least = if is_learning { WORTH_BATCHING } else { 1 };
         let is_busy = self.read_events() >= least;
         self.do_what_is_due();
         let now = Instant::now();
-        let deadlines = [
-            Some(self.monitor.due),
-            self.races.due(),
-            is_busy.then(|| now + GATHERING),
-        ];
-        let due = deadlines
+        let deadlines = self
+            .races
+            .due()
             .into_iter()
-            .flatten()
-            .fold(self.heartbeat.due, Instant::min);
+            .chain(is_busy.then(|| now + BATCH_DELAY));
+        let due = deadlines.fold(self.heartbeat.due.min(self.monitor.due), Instant::min);
         let mut sources =
             [woken.as_fd(), self.events.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let awaited = if is_busy {
-            &mut sources[..1]
-        } else {
-            &mut sources[..]
-        };
+        // While events are batched, only the control thread may wake us.
+        let awaited = &mut sources[..if is_busy { 1 } else { 2 }];
         // A signal may cut it short, which only makes the next turn come early.
         let _ = ppoll(awaited, Some((due - now).into()), None);
         sources[0].any() == Some(true)
@@ -149,11 +140,11 @@ impl Worker {
                 }
                 Some((Event::Ended(flow), _)) => self.notices.push(Notice::Ended(flow)),
                 Some((event, stamp)) => {
-                    let now = Instant::now();
+                    let (now, at, verdicts) =
+                        (Instant::now(), clock.time_of(stamp), &self.verdicts);
                     self.monitor
-                        .on_event(now, &event, &self.verdicts.snapshot.config);
-                    self.races
-                        .on_event(now, clock.time_of(stamp), &event, &self.verdicts);
+                        .on_event(now, &event, &verdicts.snapshot.config);
+                    self.races.on_event(now, at, &event, verdicts);
                 }
                 None => {}
             }
@@ -171,14 +162,11 @@ impl Worker {
         self.races.advance(now, &self.verdicts, |key| {
             (self.maps.flows.get(key)).map(|flow| [flow.client_ack, flow.server_ack])
         });
-        let outcomes = [
-            self.heartbeat.beat_if_due(now),
-            self.send(),
-            self.watch_links(now),
-        ];
-        outcomes
-            .into_iter()
-            .for_each(|outcome| self.notices.warn(outcome));
+        self.notices.warn(self.heartbeat.beat_if_due(now));
+        let sent = self.send();
+        self.notices.warn(sent);
+        let watched = self.watch_links(now);
+        self.notices.warn(watched);
         self.notices.flush();
     }
 
@@ -189,12 +177,8 @@ impl Worker {
         }
         if !races.resets.is_empty() {
             let learned = self.maps.learned.get()?;
-            (self.sender).resets(
-                site,
-                &learned,
-                &mut races.resets,
-                &mut self.heartbeat.resets_sent,
-            );
+            let sent = &mut self.heartbeat.resets_sent;
+            self.sender.resets(site, &learned, &mut races.resets, sent);
         }
         (races.learning.take_new_odds().into_iter())
             .try_for_each(|(pair, odds)| self.maps.odds.insert(pair, odds))
@@ -211,7 +195,7 @@ impl Worker {
         for probe in poll.probes {
             self.sender.probe(&self.verdicts.site, probe);
         }
-        for (slot, family) in poll.abandoned {
+        for (slot, family) in poll.given_up {
             let name = self.verdicts.site.links[slot].port.name();
             let text = format!("{name:?} {family}: still down, so its TCP flows are reset");
             self.notices.push(Notice::Info(text));

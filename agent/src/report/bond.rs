@@ -3,6 +3,7 @@
 use std::fmt;
 
 use bytesize::ByteSize;
+use itertools::Itertools;
 use synrace_bond::{BondReport, Mode, ProxyReport, RouterSettings, SubtunnelReport};
 
 use super::text::{bit_rate, drops_line, milliseconds, printable, word};
@@ -50,7 +51,7 @@ pub fn summary(bond: &BondReport) -> String {
         bond.scheduler.map(word),
         families.map(String::from),
     ];
-    facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    facts.into_iter().flatten().join(", ")
 }
 
 /// The lines below the table.
@@ -59,21 +60,18 @@ pub fn notes(bond: &BondReport) -> Vec<String> {
         let (link, reason) = (&subtunnel.link, subtunnel.reason.as_ref()?);
         Some(printable(&format!("{link}: {reason}")))
     });
-    let streams = (bond.mode == Some(Mode::Proxy)).then(|| streams(&bond.proxy));
-    (reasons
-        .chain(streams.into_iter().flatten())
-        .chain(drops_line(&bond.drops)))
-    .collect()
+    let mut notes: Vec<_> = reasons.collect();
+    if bond.mode == Some(Mode::Proxy) {
+        notes.extend(streams(&bond.proxy));
+    }
+    notes.extend(drops_line(&bond.drops));
+    notes
 }
 
 fn streams(proxy: &ProxyReport) -> [String; 2] {
-    let [buffered, reordered, sent, resent] = [
-        proxy.buffered_bytes,
-        proxy.reorder_bytes,
-        proxy.stream_sent_bytes,
-        proxy.resent_bytes,
-    ]
-    .map(|bytes| ByteSize(bytes).display().si());
+    let size = |bytes| ByteSize(bytes).display().si();
+    let (buffered, reordered) = (size(proxy.buffered_bytes), size(proxy.reorder_bytes));
+    let (sent, resent) = (size(proxy.stream_sent_bytes), size(proxy.resent_bytes));
     [
         format!(
             "Streams: {} open, {} in all, {} refused, {} reset",

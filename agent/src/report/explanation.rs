@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use synrace_core::config::{Affinity, Algorithm, Protocol};
 
 use super::text::{printable, word};
-use synrace_core::config::{Affinity, Algorithm, Protocol};
 
 #[derive(Debug, Serialize, Deserialize, clap::Args)]
 pub struct Question {
@@ -32,9 +32,7 @@ pub struct Question {
 }
 
 fn endpoint(text: &str, default_port: u16) -> Result<SocketAddr, &'static str> {
-    let bare = text
-        .strip_prefix('[')
-        .and_then(|rest| rest.strip_suffix(']'));
+    let bare = text.strip_prefix('[').and_then(|ip| ip.strip_suffix(']'));
     let with_default = |ip: IpAddr| SocketAddr::new(ip, default_port);
     let parsed = (text.parse()).or_else(|_| bare.unwrap_or(text).parse().map(with_default));
     let parsed = parsed.ok().filter(|address| address.port() != 0);
@@ -100,9 +98,7 @@ pub struct Part {
 impl fmt::Display for KernelRoute {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}", self.prefix)?;
-        self.gateway
-            .iter()
-            .try_for_each(|ip| write!(f, " via {ip}"))?;
+        (self.gateway.iter()).try_for_each(|ip| write!(f, " via {ip}"))?;
         (self.interface.iter()).try_for_each(|name| write!(f, " dev {name}"))?;
         match u8::try_from(self.table) {
             Ok(libc::RT_TABLE_MAIN) => write!(f, " table main"),
@@ -118,19 +114,14 @@ impl fmt::Display for Explanation {
             Protocol::Icmp => end.ip().to_string(),
             Protocol::Tcp | Protocol::Udp => end.to_string(),
         });
-        let (protocol, lan) = (
-            word(self.protocol),
-            self.lan.as_deref().unwrap_or("the router"),
-        );
+        let lan = self.lan.as_deref().unwrap_or("the router");
+        let flow = format!("{} from {from} on {lan} to {to}", self.protocol);
         let outcome = word(self.outcome).replace('-', " ");
         let rule = self.rule.map(|number| number.to_string());
         let is_steered = self.algorithm.is_some();
         let or_none = |text: Option<String>| text.or_else(|| is_steered.then(|| "none".into()));
         for (label, text) in [
-            (
-                "Flow",
-                Some(format!("{protocol} from {from} on {lan} to {to}")),
-            ),
+            ("Flow", Some(flow)),
             ("Outcome", Some(format!("{outcome}: {}", self.reason))),
             ("Rule", or_none(rule)),
             ("Route", self.route.as_ref().map(ToString::to_string)),

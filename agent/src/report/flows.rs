@@ -6,13 +6,13 @@ use std::net::SocketAddr;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use synrace_common::{ArrivalKey, BondedFlow, Flow, FlowKey, FlowState, Site};
+use synrace_core::config::Protocol;
+use synrace_core::expiry::{has_expired, idle_seconds, is_live_in_bond, is_stranded};
+use synrace_linux::clock;
 
 use super::text::printable;
 use crate::datapath::maps::{self, FLOWS_PIN, Maps};
 use crate::folders::Folders;
-use synrace_core::expiry::{has_expired, idle_seconds, is_live_in_bond, is_stranded};
-use synrace_linux::clock;
-use synrace_net::{ICMP, ICMPV6, TCP, UDP};
 
 /// The field names are public.
 #[derive(Serialize)]
@@ -39,16 +39,8 @@ pub fn print(out: &mut impl Write, folders: &Folders, json: bool) -> Result<()> 
     if json {
         write!(out, "[")?;
     } else {
-        let titles = [
-            "PROTO",
-            "SOURCE",
-            "DESTINATION",
-            "LINK",
-            "AS",
-            "STATE",
-            "IDLE",
-        ];
-        print_columns(out, titles)?;
+        let titles = ["PROTO", "SOURCE", "DESTINATION", "LINK", "AS", "STATE"];
+        print_columns(out, titles, "IDLE")?;
     }
     let mut separator = "";
     let mut print = |row: Option<Row>| -> Result<()> {
@@ -113,13 +105,8 @@ fn bonded_row(key: &ArrivalKey, flow: &BondedFlow, site: &Site, now: u32) -> Opt
     is_live_in_bond(key, flow, &site.timeouts, now).then_some(row)
 }
 
-fn protocol_name(protocol: u8) -> String {
-    match protocol {
-        TCP => "tcp".into(),
-        UDP => "udp".into(),
-        ICMP | ICMPV6 => "icmp".into(),
-        other => other.to_string(),
-    }
+fn protocol_name(number: u8) -> String {
+    Protocol::of(number).map_or_else(|| number.to_string(), |known| known.to_string())
 }
 
 fn state_name(state: FlowState) -> Option<&'static str> {
@@ -132,26 +119,23 @@ fn state_name(state: FlowState) -> Option<&'static str> {
 }
 
 fn print_row(out: &mut impl Write, row: &Row) -> Result<()> {
-    print_columns(
-        out,
-        [
-            &row.protocol,
-            &row.source.to_string(),
-            &row.destination.to_string(),
-            &printable(&row.wan),
-            &row.translated.to_string(),
-            if row.offloaded {
-                "offloaded"
-            } else {
-                row.state
-            },
-            &format!("{} s", row.idle_seconds),
-        ],
-    )
+    let state = match row.offloaded {
+        true => "offloaded",
+        false => row.state,
+    };
+    let columns: [&str; 6] = [
+        &row.protocol,
+        &row.source.to_string(),
+        &row.destination.to_string(),
+        &printable(&row.wan),
+        &row.translated.to_string(),
+        state,
+    ];
+    print_columns(out, columns, &format!("{} s", row.idle_seconds))
 }
 
-fn print_columns(out: &mut impl Write, columns: [&str; 7]) -> Result<()> {
-    let [protocol, source, destination, link, translated, state, idle] = columns;
+fn print_columns(out: &mut impl Write, columns: [&str; 6], idle: &str) -> Result<()> {
+    let [protocol, source, destination, link, translated, state] = columns;
     Ok(writeln!(
         out,
         "{protocol:<5} {source:<22} {destination:<22} {link:<8} {translated:<22} {state:<11} {idle}"

@@ -23,22 +23,19 @@ pub fn describe(
         () => format!("the hub has no {family}"),
     };
     if choice.basis == Basis::BOND {
-        let priority = (rule.priority == Some(Priority::High)).then_some(", with high priority");
-        let replicated = (rule.replicate == Some(true)).then_some(", replicated");
-        let parts = [
-            Some("its rule sends it through the hub"),
-            priority,
-            replicated,
-        ];
-        (explanation.outcome, explanation.reason) =
-            (Outcome::Bonded, parts.into_iter().flatten().collect());
+        explanation.outcome = Outcome::Bonded;
+        explanation.reason = "its rule sends it through the hub".into();
+        if rule.priority == Some(Priority::High) {
+            explanation.reason += ", with high priority";
+        }
+        if rule.replicate == Some(true) {
+            explanation.reason += ", replicated";
+        }
         return;
     }
     if choice.basis == Basis::CONFINED_TO_BOND {
-        (explanation.outcome, explanation.reason) = (
-            Outcome::Dropped,
-            not_bonded + ", and its rule allows no fallback",
-        );
+        explanation.outcome = Outcome::Dropped;
+        explanation.reason = not_bonded + ", and its rule allows no fallback";
         return;
     }
     let algorithm = rule.algorithm.unwrap_or(config.algorithm);
@@ -57,11 +54,8 @@ pub fn describe(
         Basis::DRAW => format!("{} picks one of the links that take part", word(algorithm)),
         _ => "no link that it may take is usable".into(),
     };
-    let named: LinkSet = (links
-        .iter()
-        .filter(|link| rule.links().contains(&link.name)))
-    .map(|link| link.slot)
-    .collect();
+    let is_named = |link: &&Link| rule.links().contains(&link.name);
+    let named: LinkSet = links.iter().filter(is_named).map(|l| l.slot).collect();
     if !choice.links.is_empty() && !rule.links().is_empty() && !named.intersects(choice.links) {
         reason += ", as none of the rule's links can be used";
     }
@@ -93,10 +87,8 @@ pub fn describe(
     explanation.links = links.iter().map(part).collect();
     explanation.algorithm = Some(algorithm);
     explanation.affinity = Some(rule.affinity.unwrap_or(config.affinity));
-    explanation.remembered = (links
-        .iter()
-        .find(|link| choice.remembered.contains(link.slot)))
-    .map(|link| link.name.clone());
+    let remembered = links.iter().find(|l| choice.remembered.contains(l.slot));
+    explanation.remembered = remembered.map(|link| link.name.clone());
 }
 
 fn terms_of_race(algorithm: Algorithm, choice: &LinkChoice, verdicts: &Verdicts) -> String {
@@ -104,10 +96,8 @@ fn terms_of_race(algorithm: Algorithm, choice: &LinkChoice, verdicts: &Verdicts)
     let mut terms = String::from("the least handshake time plus handicap wins");
     if algorithm == Algorithm::Adaptive {
         terms += "; adaptive adds handicaps of its own, by what the links carry then";
-        for link in links
-            .iter()
-            .filter(|link| verdicts.site.demoted.contains(link.slot))
-        {
+        let demoted = verdicts.site.demoted;
+        for link in links.iter().filter(|link| demoted.contains(link.slot)) {
             terms += &format!(", and has demoted {}", link.name);
         }
     }
@@ -121,11 +111,9 @@ fn terms_of_race(algorithm: Algorithm, choice: &LinkChoice, verdicts: &Verdicts)
 }
 
 fn why_out_of_use(link: &Link, family: Family, verdicts: &Verdicts) -> String {
+    let reason = verdicts.reason(link, family).unwrap_or_default();
     match verdicts.state(link, family) {
-        _ if link
-            .over_quota
-            .is_some_and(|action| action != QuotaAction::Alert) =>
-        {
+        _ if !matches!(link.over_quota, None | Some(QuotaAction::Alert)) => {
             "its quota is used up".into()
         }
         _ if verdicts.site.draining.contains(link.slot) => "draining".into(),
@@ -133,10 +121,6 @@ fn why_out_of_use(link: &Link, family: Family, verdicts: &Verdicts) -> String {
             "standby, while a better tier works".into()
         }
         State::Up => "sitting out, since it keeps failing".into(),
-        state => format!(
-            "{} ({})",
-            state.name(),
-            verdicts.reason(link, family).unwrap_or_default()
-        ),
+        state => format!("{state} ({reason})"),
     }
 }

@@ -6,13 +6,15 @@ use std::net::IpAddr;
 
 use bytesize::ByteSize;
 use chrono::NaiveDate;
+use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 use synrace_bond::BondReport;
-
-use super::bond::BondText;
-use super::text::{drops_line, milliseconds, printable};
 use synrace_core::config::{Cancel, FastPath, QuotaAction};
 use synrace_core::health::State;
+use synrace_net::Family;
+
+use super::bond::BondText;
+use super::text::{drops_line, milliseconds, printable, word};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -116,49 +118,34 @@ impl LinkStatus {
             () if self.up && self.draining => "draining",
             () if self.up && self.standby => "standby",
             () if self.state == State::Up && self.demoted.is_some() => "demoted",
-            () => self.state.name(),
+            () => self.state.into(),
         }
     }
 
     pub fn notes(&self) -> Vec<String> {
         let quota = self.quota.iter().map(|quota| format!("quota: {quota}"));
         let demotion = self.demoted.iter().map(|why| format!("demoted: {why}"));
-        self.faults()
-            .into_iter()
-            .chain(demotion)
-            .chain(quota)
-            .collect()
+        chain!(self.faults(), demotion, quota).collect()
     }
 
     /// What is wrong, leaving out a family that the link simply does not have.
     fn faults(&self) -> Vec<String> {
-        let has = |is_ipv4| {
-            self.gateways
-                .iter()
-                .chain(&self.addresses)
-                .any(|ip| ip.is_ipv4() == is_ipv4)
-        };
-        if self.reason.is_some() {
-            return self.reason.iter().cloned().collect();
+        if let Some(reason) = &self.reason {
+            return vec![reason.clone()];
         }
-        [
-            ("IPv4", &self.ipv4, has(true)),
-            ("IPv6", &self.ipv6, has(false)),
-        ]
-        .into_iter()
-        .filter(|(.., is_there)| *is_there)
-        .filter_map(|(name, family, _)| Some(format!("{name}: {}", family.reason.as_ref()?)))
-        .collect()
+        let fault = |family, status: &FamilyStatus| {
+            chain(&self.gateways, &self.addresses).find(|ip| Family::of(**ip) == family)?;
+            Some(format!("{family}: {}", status.reason.as_ref()?))
+        };
+        chain(fault(Family::V4, &self.ipv4), fault(Family::V6, &self.ipv6)).collect()
     }
 }
 
 impl fmt::Display for PortStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let path = format!("{:?}", self.fast_path).to_lowercase();
-        let (name, reason) = (
-            printable(&self.interface),
-            printable(&self.fast_path_reason),
-        );
+        let path = word(self.fast_path);
+        let name = printable(&self.interface);
+        let reason = printable(&self.fast_path_reason);
         writeln!(f, "  {name:<15} {path:<4} {reason}")
     }
 }
@@ -183,11 +170,8 @@ impl fmt::Display for Status {
             "ADDRESSES",
         ])?;
         for link in &self.links {
-            let addresses: Vec<_> = link.addresses.iter().map(IpAddr::to_string).collect();
-            let reason = link
-                .notes()
-                .into_iter()
-                .map(|why| format!("({})", printable(&why)));
+            let addresses = link.addresses.iter().map(IpAddr::to_string);
+            let notes = (link.notes().into_iter()).map(|why| format!("({})", printable(&why)));
             row([
                 &printable(&link.port.interface),
                 link.condition(),
@@ -196,11 +180,7 @@ impl fmt::Display for Status {
                 &milliseconds(link.min_rtt_seconds),
                 &link.wins.to_string(),
                 &link.resets_sent.to_string(),
-                &addresses
-                    .into_iter()
-                    .chain(reason)
-                    .collect::<Vec<_>>()
-                    .join(" "),
+                &addresses.chain(notes).join(" "),
             ])?;
         }
         if let Some(problem) = &self.quota_file_problem {

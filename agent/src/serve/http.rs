@@ -63,7 +63,6 @@ async fn respond(
         Reply::HubStatus(status) => metrics::of_hub(&status)?,
         _ => bail!("the agent has no status"),
     };
-    Ok(response
-        .header(CONTENT_TYPE, TEXT_FORMAT)
-        .body(text.into())?)
+    let response = response.header(CONTENT_TYPE, TEXT_FORMAT);
+    Ok(response.body(text.into())?)
 }

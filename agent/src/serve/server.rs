@@ -1,11 +1,11 @@
 //! What a router's agent and a hub have in common as daemons.
 
-use std::mem;
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use synrace_linux::files::remove_if_present;
+use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
@@ -19,9 +19,7 @@ use crate::report::text::printable;
 
 /// Runs `serving` on this thread, and then removes the control socket.
 pub fn run(folders: &Folders, serving: impl Future<Output = Result<()>>) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serving);
     outcome.and(remove_if_present(&folders.socket()))
 }
@@ -86,9 +84,8 @@ impl Server {
             apply(config)?;
             if let Some(listener) = listener {
                 let serving = tokio::spawn(http::serve(listener, self.caller.clone()));
-                mem::replace(&mut self.metrics, (address, serving))
-                    .1
-                    .abort();
+                self.metrics.1.abort();
+                self.metrics = (address, serving);
             }
             Ok(Reply::Done)
         });

@@ -18,12 +18,9 @@ const MAX_REQUEST_BYTES: u64 = 1024;
 pub fn listen(folders: &Folders) -> Result<UnixListener> {
     let path = folders.socket();
     remove_if_present(&path)?;
-    let listener = UnixListener::bind(&path).with_context(|| {
-        format!(
-            "cannot listen on {}; choose another --run-dir",
-            path.display()
-        )
-    })?;
+    let shown = path.display();
+    let listener = UnixListener::bind(&path)
+        .with_context(|| format!("cannot listen on {shown}; choose another --run-dir"))?;
     fs::set_permissions(&path, Permissions::from_mode(0o600))?;
     Ok(listener)
 }

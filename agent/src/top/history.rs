@@ -25,7 +25,7 @@ pub struct Sample {
     pub srtt_seconds: Option<f64>,
     /// Download and upload, since the sample before.
     pub bits_per_second: Option<[f64; 2]>,
-    pub new_wins: u64,
+    new_wins: u64,
 }
 
 impl Sample {

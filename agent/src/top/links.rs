@@ -64,12 +64,11 @@ fn columns(name_width: u16, width: u16) -> Vec<(Column, &'static str, u16)> {
         }
     }
     let spare = width.saturating_sub(needed(&columns));
-    let charts: Vec<_> = columns
-        .iter_mut()
-        .filter(|(column, ..)| column.is_chart())
-        .collect();
-    let wider = (chart + spare / charts.len().max(1) as u16).min(*CHART_WIDTHS.end());
-    charts.into_iter().for_each(|(.., width)| *width = wider);
+    let charts = columns.iter().filter(|(column, ..)| column.is_chart());
+    let wider = (chart + spare / charts.count().max(1) as u16).min(*CHART_WIDTHS.end());
+    for (.., width) in columns.iter_mut().filter(|(column, ..)| column.is_chart()) {
+        *width = wider;
+    }
     columns
 }
 
@@ -88,55 +87,40 @@ pub fn table(links: &[LinkStatus], history: &History, width: u16) -> Table<'stat
     let columns = columns(name_width.unwrap_or(0).clamp(4, 15) as u16, width);
     // All links are drawn to one scale, so that they can be compared. It has a floor, or the
     // chatter on an idle link would fill the chart.
-    let chart = |link: &str, width: u16, least_scale: f64, value: fn(&Sample) -> Option<f64>| {
+    let chart = |link, width: u16, least_scale: f64, value: fn(&Sample) -> Option<f64>| {
         let shown = |link| history.samples(link).rev().take(width.into()).map(value);
         let all = links.iter().flat_map(|link| shown(&link.port.interface));
         let highest = all.flatten().fold(least_scale, f64::max);
         let bar = |value: f64| BARS[((value / highest * 6.0).round() as usize).min(6)];
-        let values: Vec<_> = history
-            .samples(link)
-            .rev()
-            .take(width.into())
-            .map(value)
-            .collect();
-        values
-            .iter()
-            .rev()
-            .map(|value| value.map_or(' ', bar))
-            .collect::<String>()
+        let bars: Vec<_> = shown(link).map(|value| value.map_or(' ', bar)).collect();
+        bars.into_iter().rev().collect::<String>()
     };
     let rows = links.iter().enumerate().map(|(index, link)| {
         let interface = &link.port.interface;
-        let rates = history
-            .samples(interface)
-            .next_back()
-            .and_then(|s| s.bits_per_second);
+        let latest = history.samples(interface).next_back();
+        let rates = latest.and_then(|sample| sample.bits_per_second);
         let rate = |direction: usize| rates.map_or("-".into(), |rates| bit_rate(rates[direction]));
         let share = history.share_of_wins(interface);
+        let share = share.map_or("-".into(), |share| format!("{:.0}%", share * 100.0));
+        let coloured = |chart: String| chart.fg(colour(index)).into();
         Row::new(columns.iter().map(|&(column, _, width)| {
             column.align(match column {
                 Name => name(link, index),
                 State => link.condition().fg(alarm(link)).into(),
                 Srtt => milliseconds(link.srtt_seconds).into(),
-                SrttChart => chart(interface, width, 1e-3, |s| s.srtt_seconds)
-                    .fg(colour(index))
-                    .into(),
-                Share => share
-                    .map_or("-".into(), |share| format!("{:.0}%", share * 100.0))
-                    .into(),
+                SrttChart => coloured(chart(interface, width, 1e-3, |s| s.srtt_seconds)),
+                Share => share.clone().into(),
                 Wins => link.wins.to_string().into(),
                 Download => rate(0).into(),
                 Upload => rate(1).into(),
                 TrafficChart => {
                     let both = |sample: &Sample| Some(sample.bits_per_second?.iter().sum());
-                    chart(interface, width, 1e5, both).fg(colour(index)).into()
+                    coloured(chart(interface, width, 1e5, both))
                 }
             })
         }))
     });
-    let titles = columns
-        .iter()
-        .map(|&(column, title, _)| column.align(title.into()));
+    let titles = (columns.iter()).map(|&(column, title, _)| column.align(title.into()));
     Table::new(rows, columns.iter().map(|(.., width)| *width)).header(Row::new(titles).reversed())
 }
 
@@ -145,10 +129,7 @@ pub fn notes(status: &Status) -> Vec<Line<'static>> {
         let notes = Some(link.notes()).filter(|notes| !notes.is_empty())?;
         Some(name(link, index) + Span::from(format!(": {}", printable(&notes.join("; ")))))
     });
-    let of_file = status
-        .quota_file_problem
-        .iter()
-        .map(|problem| printable(problem).red().into());
+    let of_file = (status.quota_file_problem.iter()).map(|text| printable(text).red().into());
     of_links.chain(of_file).collect()
 }
 

@@ -1,4 +1,4 @@
-//! `synrace top`: owns the terminal, and redraws it whenever there is news.
+//! `synrace top`: owns the terminal, and redraws it whenever something changes.
 
 mod bond;
 mod history;
@@ -15,7 +15,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::SigSet;
+use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
@@ -26,7 +27,7 @@ use history::History;
 
 const REFRESH: Duration = Duration::from_secs(1);
 
-enum News {
+enum Update {
     Agent(Instant, Result<Box<Overview>>),
     Resized,
     Quit,
@@ -38,17 +39,12 @@ pub fn run(folders: &Folders) -> Result<()> {
         "`top` needs a terminal; in a script or a pipe, use `synrace status --json`"
     );
     // Blocked before any thread starts, so that none of them dies with the terminal still raw.
-    let signals = SigSet::from_iter([
-        Signal::SIGHUP,
-        Signal::SIGINT,
-        Signal::SIGQUIT,
-        Signal::SIGTERM,
-    ]);
+    let signals = SigSet::from_iter([SIGHUP, SIGINT, SIGQUIT, SIGTERM]);
     signals.thread_block()?;
     let outcome = ratatui::try_init().and_then(|terminal| {
         // Its `drop` panics if the terminal has hung up.
         let mut terminal = ManuallyDrop::new(terminal);
-        let outcome = listen(folders, signals).and_then(|news| show(&mut terminal, &news));
+        let outcome = listen(folders, signals).and_then(|updates| show(&mut terminal, &updates));
         outcome.and(terminal.show_cursor())
     });
     match outcome.and(ratatui::try_restore()) {
@@ -58,47 +54,49 @@ pub fn run(folders: &Folders) -> Result<()> {
     }
 }
 
-fn show(terminal: &mut DefaultTerminal, news: &Receiver<News>) -> io::Result<()> {
+fn show(terminal: &mut DefaultTerminal, updates: &Receiver<Update>) -> io::Result<()> {
     let mut history = History::default();
     loop {
         terminal.draw(|frame| screen::draw(frame, &history, Instant::now()))?;
-        match news.recv_timeout(2 * REFRESH) {
-            Ok(News::Agent(at, overview)) => history.record(at, overview),
-            Ok(News::Quit) => return Ok(()),
-            Ok(News::Resized) | Err(_) => {}
+        match updates.recv_timeout(2 * REFRESH) {
+            Ok(Update::Agent(at, overview)) => history.record(at, overview),
+            Ok(Update::Quit) => return Ok(()),
+            Ok(Update::Resized) | Err(_) => {}
         }
     }
 }
 
 /// Each source has a thread, so that an agent that hangs does not take the keyboard with it.
-fn listen(folders: &Folders, signals: SigSet) -> io::Result<Receiver<News>> {
-    let (sender, news) = mpsc::sync_channel(16);
+fn listen(folders: &Folders, signals: SigSet) -> io::Result<Receiver<Update>> {
+    let (sender, updates) = mpsc::sync_channel(16);
     let (folders, mut pause) = (folders.clone(), Duration::ZERO);
     relay(&sender, move || {
         thread::sleep(std::mem::replace(&mut pause, REFRESH));
         let overview = client::overview(&folders);
-        Some(News::Agent(Instant::now(), overview))
+        Some(Update::Agent(Instant::now(), overview))
     })?;
-    relay(&sender, move || signals.wait().ok().map(|_| News::Quit))?;
-    relay(&sender, || event::read().map_or(Some(News::Quit), meaning))?;
-    Ok(news)
+    relay(&sender, move || signals.wait().ok().map(|_| Update::Quit))?;
+    relay(&sender, || {
+        event::read().map_or(Some(Update::Quit), update_for)
+    })?;
+    Ok(updates)
 }
 
 fn relay(
-    sender: &SyncSender<News>,
-    mut next: impl FnMut() -> Option<News> + Send + 'static,
+    sender: &SyncSender<Update>,
+    mut next: impl FnMut() -> Option<Update> + Send + 'static,
 ) -> io::Result<()> {
     let sender = sender.clone();
-    let relaying = move || while next().is_none_or(|news| sender.send(news).is_ok()) {};
+    let relaying = move || while next().is_none_or(|update| sender.send(update).is_ok()) {};
     thread::Builder::new().spawn(relaying).map(drop)
 }
 
-fn meaning(event: Event) -> Option<News> {
+fn update_for(event: Event) -> Option<Update> {
     match event {
-        Event::Resize(..) => Some(News::Resized),
+        Event::Resize(..) => Some(Update::Resized),
         Event::Key(key) => match key.code {
-            KeyCode::Char('q' | 'Q') | KeyCode::Esc => Some(News::Quit),
-            KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => Some(News::Quit),
+            KeyCode::Char('q' | 'Q') | KeyCode::Esc => Some(Update::Quit),
+            KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => Some(Update::Quit),
             _ => None,
         },
         _ => None,

@@ -31,38 +31,23 @@ pub fn table(races: &[RaceReport], links: &[LinkStatus], width: u16) -> Table<'s
     let time = (LEAST_TIME_WIDTH + spare / count.max(1)).min(15);
     let leading = [age, source, Some(destination)];
     let row = |first: [String; 3], times: Vec<Line<'static>>| {
-        let first = first
-            .into_iter()
-            .zip(leading)
-            .filter_map(|(text, width)| width.map(|_| text.into()));
+        let first = first.into_iter().zip(leading);
+        let first = first.filter_map(|(text, width)| width.map(|_| text.into()));
         Row::new(first.chain(times.into_iter().map(Line::right_aligned)))
     };
     let rows = races.iter().map(|race| {
-        let answers = links
-            .iter()
-            .map(|link| race.answers.get(&link.port.interface));
-        row(
-            [
-                age_of(race),
-                race.source.to_string(),
-                race.destination.to_string(),
-            ],
-            answers
-                .map(|answer| answer.map_or_else(Line::default, |a| cell(*a, time).into()))
-                .collect(),
-        )
+        let (source, destination) = (race.source.to_string(), race.destination.to_string());
+        let answer_on = |link: &LinkStatus| match race.answers.get(&link.port.interface) {
+            Some(answer) => cell(*answer, time).into(),
+            None => Line::default(),
+        };
+        let answers = links.iter().map(answer_on).collect();
+        row([age_of(race), source, destination], answers)
     });
-    let names = links
-        .iter()
-        .map(|link| Line::from(links::name(link, 0).to_string()));
-    let header = row(
-        ["AGE", "SOURCE", "DESTINATION"].map(String::from),
-        names.collect(),
-    );
-    let widths = leading
-        .into_iter()
-        .flatten()
-        .chain(links.iter().map(|_| time));
+    let name = |link| Line::from(links::name(link, 0).to_string());
+    let titles = ["AGE", "SOURCE", "DESTINATION"].map(String::from);
+    let header = row(titles, links.iter().map(name).collect());
+    let widths = (leading.into_iter().flatten()).chain(links.iter().map(|_| time));
     let title = Line::from_iter([
         "Latest races".bold(),
         "  ms to answer, * won, - silent".dim(),

@@ -51,23 +51,20 @@ pub fn draw(frame: &mut Frame, history: &History, now: Instant) {
         }
     }
     take(gap);
-    frame.render_widget(
-        races::table(&overview.races, all, rest.width),
-        take(u16::MAX),
-    );
+    let races = races::table(&overview.races, all, rest.width);
+    frame.render_widget(races, take(u16::MAX));
 }
 
 fn headline(history: &History, now: Instant) -> Line<'static> {
     let name = "synrace  ".bold();
-    let news = match (&history.failure, &history.latest) {
+    let state = match (&history.failure, &history.latest) {
         (Some(failure), _) => printable(failure).red().bold(),
         (None, None) => "asking the agent".into(),
         (None, Some((at, _))) if now.saturating_duration_since(*at) > OVERDUE => {
-            format!("the agent has not answered for {} s", (now - *at).as_secs())
-                .red()
-                .bold()
+            let text = format!("the agent has not answered for {} s", (now - *at).as_secs());
+            text.red().bold()
         }
         (None, Some((_, overview))) => overview.status.summary().into(),
     };
-    Line::from_iter([name, news, "  q quits".dim()])
+    Line::from_iter([name, state, "  q quits".dim()])
 }

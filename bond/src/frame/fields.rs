@@ -21,9 +21,8 @@ impl From<TryGetError> for Malformed {
 }
 
 pub fn take(from: &mut Bytes, length: usize) -> Result<Bytes, Malformed> {
-    (length <= from.len())
-        .then(|| from.split_to(length))
-        .ok_or(Malformed)
+    let fits = length <= from.len();
+    fits.then(|| from.split_to(length)).ok_or(Malformed)
 }
 
 /// Reads an enum whose code is its variant's position, which is how serde numbers variants.

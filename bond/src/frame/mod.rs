@@ -193,18 +193,17 @@ impl Frame {
                 out.put_u8(u8::from(families.ipv4) | u8::from(families.ipv6) << 1);
                 WELCOME
             }
+            Self::Packet(fragment) if fragment.is_whole() => {
+                out.put_u32(fragment.packet);
+                out.put_slice(&fragment.bytes);
+                PACKET
+            }
             Self::Packet(fragment) => {
                 out.put_u32(fragment.packet);
-                if !fragment.is_whole() {
-                    out.put_u16(fragment.packet_length);
-                    out.put_u16(fragment.offset);
-                }
+                out.put_u16(fragment.packet_length);
+                out.put_u16(fragment.offset);
                 out.put_slice(&fragment.bytes);
-                if fragment.is_whole() {
-                    PACKET
-                } else {
-                    FRAGMENT
-                }
+                FRAGMENT
             }
             Self::Hosts(hosts) => {
                 hosts.iter().for_each(|host| put_address(out, *host));

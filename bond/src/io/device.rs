@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use smart_default::SmartDefault;
 use tun_rs::{DeviceBuilder, GROTable, SyncDevice, VIRTIO_NET_HDR_LEN};
 
 use crate::drops::{Drops, Reason};
@@ -27,35 +28,27 @@ pub struct Device {
 }
 
 /// Shared by a thread's devices. Pages that are never touched cost nothing.
+#[derive(SmartDefault)]
 pub(super) struct Buffers {
+    #[default(vec![0; MAX_GSO_BYTES])]
     gso_packet: Vec<u8>,
+    #[default((0..SEGMENTS).map(|_| vec![0; DEVICE_MTU as usize]).collect())]
     segments: Vec<Vec<u8>>,
+    #[default(vec![0; SEGMENTS])]
     sizes: Vec<usize>,
+    #[default((0..WRITE_BATCH).map(|_| Vec::with_capacity(MAX_GSO_BYTES)).collect())]
     merged: Vec<Vec<u8>>,
+    #[default(GROTable::new())]
     table: GROTable,
 }
 
-impl Default for Buffers {
-    fn default() -> Self {
-        Self {
-            gso_packet: vec![0; MAX_GSO_BYTES],
-            segments: (0..SEGMENTS)
-                .map(|_| vec![0; DEVICE_MTU as usize])
-                .collect(),
-            sizes: vec![0; SEGMENTS],
-            merged: (0..WRITE_BATCH)
-                .map(|_| Vec::with_capacity(MAX_GSO_BYTES))
-                .collect(),
-            table: GROTable::new(),
-        }
-    }
-}
-
 impl Device {
-    /// Makes the device, or attaches to it. It is left up or down as it was.
-    pub fn open(name: &str) -> io::Result<Self> {
+    /// Makes the device, or attaches to it. It is left up or down as it was, and outlives the process.
+    pub fn open_persistent(name: &str) -> io::Result<Self> {
         let builder = DeviceBuilder::new().name(name).offload(true);
-        Self::new((builder.tx_queue_len(QUEUE_PACKETS).inherit_enable_state()).build_sync()?)
+        let tun = (builder.tx_queue_len(QUEUE_PACKETS).inherit_enable_state()).build_sync()?;
+        tun.persist()?;
+        Self::new(tun)
     }
 
     /// Wraps a device from another network namespace. It has no offloads.
@@ -70,10 +63,6 @@ impl Device {
             tun,
             is_readable: true,
         })
-    }
-
-    pub fn persist(&self) -> io::Result<()> {
-        self.tun.persist()
     }
 
     pub(super) fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {

@@ -4,7 +4,7 @@
 //! An idle stream therefore holds no credit. Each stream gets a fraction of what is left, so
 //! stalled readers never use up the session's credit. The bounds are part of the protocol.
 
-use std::ops::{Add, Sub};
+use derive_more::{Add, Sub};
 
 /// Every stream gets this much, whatever the others hold.
 pub const MIN_CREDIT: u64 = 4 << 10;
@@ -21,7 +21,7 @@ const MAIN_SHARES: u64 = 8;
 pub const SESSION_CREDIT: u64 = INITIAL_POOL + MAIN_POOL;
 
 /// What one stream or several hold above their minimum.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Add, Sub)]
 pub struct Charge {
     pub bytes: u64,
     initial_bytes: u64,
@@ -38,41 +38,16 @@ impl Charge {
     }
 }
 
-impl Add for Charge {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            bytes: self.bytes + other.bytes,
-            initial_bytes: self.initial_bytes + other.initial_bytes,
-            large_streams: self.large_streams + other.large_streams,
-        }
-    }
-}
-
-impl Sub for Charge {
-    type Output = Self;
-
-    fn sub(self, other: Self) -> Self {
-        Self {
-            bytes: self.bytes - other.bytes,
-            initial_bytes: self.initial_bytes - other.initial_bytes,
-            large_streams: self.large_streams - other.large_streams,
-        }
-    }
-}
-
 pub fn limit(consumed: u64, others: Charge) -> u64 {
     let initial =
         INITIAL_POOL.saturating_sub(others.initial_bytes) / (INITIAL_POOL / INITIAL_CREDIT);
     // With a fixed fraction, a few dozen paused downloads would leave next to nothing.
     let main = MAIN_POOL.saturating_sub(others.bytes) / (MAIN_SHARES + others.large_streams);
-    (initial.max(if consumed < ACTIVE_READER_BYTES {
-        0
-    } else {
-        main
-    }))
-    .clamp(MIN_CREDIT, STREAM_CREDIT)
+    let most = match consumed < ACTIVE_READER_BYTES {
+        true => initial,
+        false => initial.max(main),
+    };
+    most.clamp(MIN_CREDIT, STREAM_CREDIT)
 }
 
 /// How many bytes must be read before a credit frame is sent at once. This must stay below the

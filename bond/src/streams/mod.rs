@@ -49,6 +49,7 @@ pub enum PumpStatus {
     Broken,
 }
 
+#[derive(Default)]
 pub struct Streams {
     streams: HashMap<u64, Stream, FixedState>,
     usage: Usage,
@@ -66,13 +67,7 @@ impl Streams {
     pub fn new(hasher: FixedState) -> Self {
         Self {
             streams: HashMap::with_hasher(hasher),
-            usage: Usage::default(),
-            next_number: 0,
-            used: RangeSet::new(),
-            events: Vec::new(),
-            control: Vec::new(),
-            woken: Vec::new(),
-            counters: ProxyReport::default(),
+            ..Self::default()
         }
     }
 
@@ -88,7 +83,7 @@ impl Streams {
         let stream = self.streams.get_mut(&number)?;
         let before = stream.usage();
         let outcome = change(stream);
-        self.usage.replace(before, stream.usage());
+        self.usage = self.usage - before + stream.usage();
         let mut send_control = |message| self.control.push(Frame::Stream(number, message));
         match stream.sending {
             _ if !stream.unsent.is_empty() => {}
@@ -111,7 +106,7 @@ impl Streams {
 
     fn remove(&mut self, number: u64) {
         if let Some(stream) = self.streams.remove(&number) {
-            (self.usage).replace(stream.usage(), Usage::default());
+            self.usage = self.usage - stream.usage();
         }
     }
 

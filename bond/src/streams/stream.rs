@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 
 use bytes::BytesMut;
+use derive_more::{Add, Sub};
 
 use super::credit::{self, Charge, SESSION_CREDIT};
 use super::recv_buffer::RecvBuffer;
@@ -57,7 +58,7 @@ pub struct Stream {
 }
 
 /// The buffer usage of one stream, or of all together.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Add, Sub)]
 pub struct Usage {
     pub unsent: usize,
     outbound_charge: Charge,
@@ -171,13 +172,6 @@ impl Stream {
 }
 
 impl Usage {
-    pub fn replace(&mut self, old: Self, new: Self) {
-        self.unsent = self.unsent - old.unsent + new.unsent;
-        self.outbound_charge = self.outbound_charge - old.outbound_charge + new.outbound_charge;
-        self.inbound_charge = self.inbound_charge - old.inbound_charge + new.inbound_charge;
-        self.gaps = self.gaps - old.gaps + new.gaps;
-    }
-
     /// The margin is for streams that the sender has reset and we have not yet.
     pub fn is_excessive(&self) -> bool {
         self.inbound_charge.bytes > SESSION_CREDIT / 4 * 5 || self.gaps > MAX_GAPS

@@ -98,14 +98,8 @@ impl Client {
         config.transport_config(transport(&observer, max_payload));
         let made = (endpoint.connect(now, config, hub, "hub")).map_err(io::Error::other)?;
         let endpoint = Rc::new(RefCell::new(endpoint));
-        Ok(Subtunnel::new(
-            now,
-            endpoint,
-            made,
-            observer,
-            socket,
-            max_payload,
-        ))
+        let subtunnel = Subtunnel::new(now, endpoint, made, observer, socket, max_payload);
+        Ok(subtunnel)
     }
 }
 
@@ -148,25 +142,13 @@ impl Server {
         let (observer, mut config) = (Observer::default(), self.config.clone());
         config.transport_config(transport(&observer, max_payload));
         let (mut refusal, endpoint) = (Vec::new(), self.endpoint.clone());
-        let accepted = (self.endpoint.borrow_mut()).accept(
-            incoming,
-            now,
-            &mut refusal,
-            Some(Arc::new(config)),
-        );
-        match accepted {
-            Ok(made) => Some(Subtunnel::new(
-                now,
-                endpoint,
-                made,
-                observer,
-                0,
-                max_payload,
-            )),
-            Err(error) => {
-                udp.send(0, &error.response?, &refusal);
-                None
-            }
+        let config = Some(Arc::new(config));
+        let accepted = (endpoint.borrow_mut()).accept(incoming, now, &mut refusal, config);
+        if let Some(response) = accepted.as_ref().err().and_then(|e| e.response.as_ref()) {
+            udp.send(0, response, &refusal);
         }
+        let made = accepted.ok()?;
+        let subtunnel = Subtunnel::new(now, endpoint, made, observer, 0, max_payload);
+        Some(subtunnel)
     }
 }

@@ -16,7 +16,7 @@ pub enum Unacked {
     Unconfirmed(Frame),
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, derive_more::Add)]
 pub struct Counters {
     pub sent_packets: u64,
     pub lost_packets: u64,

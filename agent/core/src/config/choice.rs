@@ -5,29 +5,31 @@ use synrace_common as datapath;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
+#[repr(u8)]
 pub enum Algorithm {
-    Race,
-    Adaptive,
-    Failover,
-    Random,
-    RoundRobin,
-    Weighted,
-    EpsilonGreedy,
-    Ucb,
-    Thompson,
+    Race = datapath::Algorithm::RACE.0,
+    Adaptive = datapath::Algorithm::ADAPTIVE.0,
+    Failover = datapath::Algorithm::FAILOVER.0,
+    Random = datapath::Algorithm::RANDOM.0,
+    RoundRobin = datapath::Algorithm::ROUND_ROBIN.0,
+    Weighted = datapath::Algorithm::WEIGHTED.0,
+    EpsilonGreedy = datapath::Algorithm::EPSILON_GREEDY.0,
+    Ucb = datapath::Algorithm::UCB.0,
+    Thompson = datapath::Algorithm::THOMPSON.0,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
+#[repr(u8)]
 pub enum Affinity {
-    Flow,
-    Soft,
-    Pair,
-    Client,
+    Flow = datapath::Affinity::BY_FLOW.0,
+    Soft = datapath::Affinity::SOFT.0,
+    Pair = datapath::Affinity::BY_PAIR.0,
+    Client = datapath::Affinity::BY_CLIENT.0,
 }
 
 impl Algorithm {
-    /// It needs to hear how flows get on.
+    /// Whether it needs reports of the flows' progress.
     pub fn learns(self) -> bool {
         matches!(
             self,
@@ -38,27 +40,12 @@ impl Algorithm {
 
 impl From<Algorithm> for datapath::Algorithm {
     fn from(algorithm: Algorithm) -> Self {
-        match algorithm {
-            Algorithm::Race => Self::RACE,
-            Algorithm::Adaptive => Self::ADAPTIVE,
-            Algorithm::Failover => Self::FAILOVER,
-            Algorithm::Random => Self::RANDOM,
-            Algorithm::RoundRobin => Self::ROUND_ROBIN,
-            Algorithm::Weighted => Self::WEIGHTED,
-            Algorithm::EpsilonGreedy => Self::EPSILON_GREEDY,
-            Algorithm::Ucb => Self::UCB,
-            Algorithm::Thompson => Self::THOMPSON,
-        }
+        Self(algorithm as u8)
     }
 }
 
 impl From<Affinity> for datapath::Affinity {
     fn from(affinity: Affinity) -> Self {
-        match affinity {
-            Affinity::Flow => Self::BY_FLOW,
-            Affinity::Soft => Self::SOFT,
-            Affinity::Pair => Self::BY_PAIR,
-            Affinity::Client => Self::BY_CLIENT,
-        }
+        Self(affinity as u8)
     }
 }

@@ -4,35 +4,26 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
+use smart_default::SmartDefault;
 use synrace_common::Family;
 
 use super::limits::within;
 
 const MAX_TARGETS: usize = 16;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Health {
     /// Hosts that may always be pinged.
     pub targets: Vec<IpAddr>,
-    /// Whether hosts that the LAN is talking to may be.
+    /// Whether the hosts that the LAN is talking to may be pinged too.
+    #[default = true]
     pub probe_destinations: bool,
     pub max_loss_percent: Option<u32>,
     pub max_delay_ms: Option<u32>,
     /// How long TCP flows wait for a dead link before they are reset.
+    #[default = 10]
     pub grace_seconds: u32,
-}
-
-impl Default for Health {
-    fn default() -> Self {
-        Self {
-            targets: Vec::new(),
-            probe_destinations: true,
-            max_loss_percent: None,
-            max_delay_ms: None,
-            grace_seconds: 10,
-        }
-    }
 }
 
 impl Health {
@@ -56,12 +47,8 @@ impl Health {
                 "the health target {target} is not a host on the Internet; name one that is"
             );
         }
-        within(
-            "max_loss_percent",
-            self.max_loss_percent.unwrap_or(1),
-            &(1..=99),
-        )?;
-        within("max_delay_ms", self.max_delay_ms.unwrap_or(1), &(1..=1900))?;
-        within("grace_seconds", self.grace_seconds, &(0..=86_400))
+        within("max_loss_percent", self.max_loss_percent, 1..=99)?;
+        within("max_delay_ms", self.max_delay_ms, 1..=1900)?;
+        within("grace_seconds", self.grace_seconds, 0..=86_400)
     }
 }

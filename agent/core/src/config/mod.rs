@@ -14,6 +14,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use synrace_common::{MAX_LANS, MAX_LINKS};
 use synrace_net::is_interface_name;
 
@@ -27,7 +28,7 @@ pub use wan::Wan;
 
 pub const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9747);
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, SmartDefault, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub lan: Vec<String>,
@@ -36,16 +37,26 @@ pub struct Config {
     pub bond: Option<BondSection>,
     pub health: Health,
     pub on_link_change: Option<String>,
+    #[default(Algorithm::Race)]
     pub algorithm: Algorithm,
+    #[default(Affinity::Soft)]
     pub affinity: Affinity,
+    #[default = 10]
     pub soft_affinity_ms: u32,
+    #[default = 25]
     pub soft_affinity_percent: u32,
+    #[default(Cancel::Timed)]
     pub cancel: Cancel,
+    #[default = true]
     pub race_dns: bool,
     pub race_quic: bool,
+    #[default(FastPath::Auto)]
     pub fast_path: FastPath,
+    #[default(DEFAULT_METRICS)]
     pub metrics: SocketAddr,
+    #[default = 250_000]
     pub max_flows: u32,
+    #[default = 250]
     pub refusal_wait_ms: u32,
     pub timeouts: Timeouts,
 }
@@ -70,53 +81,20 @@ pub enum FastPath {
     Off,
 }
 
-/// Idle times, in seconds.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+/// Idle times, in seconds. Those of flows default to what RFC 5382, RFC 4787 and RFC 5508 ask for.
+#[derive(Clone, Copy, Debug, SmartDefault, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Timeouts {
+    #[default = 7440]
     pub tcp_established: u32,
+    #[default = 240]
     pub tcp_transitory: u32,
+    #[default = 300]
     pub udp: u32,
+    #[default = 60]
     pub icmp: u32,
+    #[default = 1800]
     pub affinity: u32,
-}
-
-impl Default for Timeouts {
-    /// For flows, what RFC 5382, RFC 4787 and RFC 5508 ask for.
-    fn default() -> Self {
-        Self {
-            tcp_established: 7440,
-            tcp_transitory: 240,
-            udp: 300,
-            icmp: 60,
-            affinity: 1800,
-        }
-    }
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            lan: Vec::new(),
-            wan: Vec::new(),
-            rule: Vec::new(),
-            bond: None,
-            health: Health::default(),
-            on_link_change: None,
-            algorithm: Algorithm::Race,
-            affinity: Affinity::Soft,
-            soft_affinity_ms: 10,
-            soft_affinity_percent: 25,
-            cancel: Cancel::Timed,
-            race_dns: true,
-            race_quic: false,
-            fast_path: FastPath::Auto,
-            metrics: DEFAULT_METRICS,
-            max_flows: 250_000,
-            refusal_wait_ms: 250,
-            timeouts: Timeouts::default(),
-        }
-    }
 }
 
 /// Reads any TOML file, and names the line of a mistake.
@@ -135,12 +113,8 @@ impl Config {
     }
 
     pub fn tier_of(&self, wan: &Wan) -> u32 {
-        let last = self
-            .wan
-            .iter()
-            .filter_map(|wan| wan.tier)
-            .max()
-            .unwrap_or(1);
+        let tiers = self.wan.iter().filter_map(|wan| wan.tier);
+        let last = tiers.max().unwrap_or(1);
         wan.tier.unwrap_or(if wan.metered { last + 1 } else { 1 })
     }
 
@@ -190,22 +164,17 @@ impl Config {
                 index + 1
             );
         }
-        within("soft_affinity_ms", self.soft_affinity_ms, &HEAD_START_MS)?;
-        within(
-            "soft_affinity_percent",
-            self.soft_affinity_percent,
-            &(0..=200),
-        )?;
+        within("soft_affinity_ms", self.soft_affinity_ms, HEAD_START_MS)?;
+        within("soft_affinity_percent", self.soft_affinity_percent, 0..=200)?;
         self.health.validate()?;
-        let seconds = 1..=30 * 86_400;
-        let timeouts = self.timeouts;
-        within("max_flows", self.max_flows, &(16..=16_000_000))?;
-        within("refusal_wait_ms", self.refusal_wait_ms, &(0..=10_000))?;
-        within("tcp_established", timeouts.tcp_established, &seconds)?;
-        within("tcp_transitory", timeouts.tcp_transitory, &seconds)?;
-        within("udp", timeouts.udp, &seconds)?;
-        within("affinity", timeouts.affinity, &seconds)?;
-        within("icmp", timeouts.icmp, &seconds)
+        within("max_flows", self.max_flows, 16..=16_000_000)?;
+        within("refusal_wait_ms", self.refusal_wait_ms, 0..=10_000)?;
+        let timeout = |key, seconds: u32| within(key, seconds, 1..=30 * 86_400);
+        timeout("tcp_established", self.timeouts.tcp_established)?;
+        timeout("tcp_transitory", self.timeouts.tcp_transitory)?;
+        timeout("udp", self.timeouts.udp)?;
+        timeout("affinity", self.timeouts.affinity)?;
+        timeout("icmp", self.timeouts.icmp)
     }
 
     /// Two untranslated copies of a SYN would be one connection, which the loser's RST would end.

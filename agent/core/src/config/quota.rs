@@ -28,17 +28,15 @@ pub struct Size(pub u64);
 pub struct ResetDay(pub u8);
 
 impl TryFrom<toml::Value> for Size {
-    type Error = String;
+    type Error = &'static str;
 
     /// A bare number is refused: whoever writes 50 does not mean bytes.
-    fn try_from(value: toml::Value) -> Result<Self, String> {
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
         let text = value.as_str().map(str::trim);
         let with_unit = text.filter(|text| text.ends_with(char::is_alphabetic));
         match with_unit.and_then(|text| text.parse().ok()) {
             Some(ByteSize(bytes @ 1..)) => Ok(Self(bytes)),
-            _ => {
-                Err("quota is a size above 0 with its unit, such as \"50 GB\" or \"20 GiB\"".into())
-            }
+            _ => Err("quota is a size above 0 with its unit, such as \"50 GB\" or \"20 GiB\""),
         }
     }
 }

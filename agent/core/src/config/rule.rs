@@ -47,8 +47,11 @@ pub struct Fwmark(pub Mark);
 #[serde(try_from = "String")]
 pub struct Prefix(pub IpNet);
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Deserialize, Serialize, clap::ValueEnum, strum::Display,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Protocol {
     Tcp,
     Udp,
@@ -81,6 +84,15 @@ pub enum Priority {
 }
 
 impl Protocol {
+    pub fn of(number: u8) -> Option<Self> {
+        match number {
+            TCP => Some(Self::Tcp),
+            UDP => Some(Self::Udp),
+            ICMP | ICMPV6 => Some(Self::Icmp),
+            _ => None,
+        }
+    }
+
     pub fn number(self, family: Family) -> u8 {
         match (self, family) {
             (Self::Tcp, _) => TCP,
@@ -125,10 +137,10 @@ impl TryFrom<toml::Value> for Ports {
         let range = numbers(&value, '-').and_then(|(first, last)| {
             Some(u16::try_from(first).ok()?..=u16::try_from(last.unwrap_or(first)).ok()?)
         });
-        (range
+        let ports = range
             .filter(|range| *range.start() > 0 && !range.is_empty())
-            .map(Self))
-        .ok_or("port is a number from 1 to 65535, or a range such as \"6000-6100\"")
+            .map(Self);
+        ports.ok_or("port is a number from 1 to 65535, or a range such as \"6000-6100\"")
     }
 }
 
@@ -140,10 +152,9 @@ impl TryFrom<toml::Value> for Fwmark {
             value,
             mask: mask.unwrap_or(u32::MAX),
         });
-        (mark
-            .filter(|mark| mark.value & !mark.mask == 0 && mark.mask != 0)
-            .map(Self))
-        .ok_or("fwmark is a number, or one inside a mask, such as \"0x100/0xff00\"")
+        let mark = mark.filter(|mark| mark.value & !mark.mask == 0 && mark.mask != 0);
+        mark.map(Self)
+            .ok_or("fwmark is a number, or one inside a mask, such as \"0x100/0xff00\"")
     }
 }
 
@@ -151,17 +162,12 @@ impl TryFrom<toml::Value> for Via {
     type Error = &'static str;
 
     fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        match value.as_str() {
-            Some("bond") => return Ok(Self::Bond),
-            Some("bypass") => return Ok(Self::Bypass),
-            _ => {}
+        match (value.as_str(), Vec::deserialize(value.clone())) {
+            (Some("bond"), _) => Ok(Self::Bond),
+            (Some("bypass"), _) => Ok(Self::Bypass),
+            (_, Ok(links)) if !links.is_empty() => Ok(Self::Links(links)),
+            _ => Err("via is \"bond\", \"bypass\", or a list of links such as [\"wan1\"]"),
         }
-        let links = value
-            .try_into()
-            .ok()
-            .filter(|links: &Vec<_>| !links.is_empty());
-        (links.map(Self::Links))
-            .ok_or("via is \"bond\", \"bypass\", or a list of links such as [\"wan1\"]")
     }
 }
 
@@ -197,8 +203,8 @@ impl Rule {
             })
     }
 
-    /// Bypassing is the kernel's work, so it must know those rules, and any that takes traffic from
-    /// one. `from_here` is this rule and those after it.
+    /// Whether it needs an `ip rule`. The kernel does the bypassing, so it must know each `bypass` rule
+    /// and each earlier rule that overlaps one. `from_here` is this rule and those after it.
     pub fn concerns_routing(&self, from_here: &[Self]) -> bool {
         (from_here.iter()).any(|later| later.via == Via::Bypass && self.overlaps(later))
     }
@@ -234,6 +240,6 @@ impl Rule {
             "the kernel cannot bypass by DSCP; put the `bypass` rules first, or set a mark in the \
              firewall and match `fwmark`"
         );
-        within("dscp", self.dscp.unwrap_or(0).into(), &(0..=63))
+        within("dscp", self.dscp.map(u32::from), 0..=63)
     }
 }

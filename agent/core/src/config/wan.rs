@@ -61,8 +61,8 @@ impl Wan {
             self.quota.is_some() || self.quota_reset_day.is_none() && self.quota_action.is_none(),
             "it has a quota_reset_day or quota_action but no quota; add one, such as \"50 GB\""
         );
-        within("tier", self.tier.unwrap_or(1), &(1..=100))?;
-        within("weight", self.weight.unwrap_or(1), &(1..=10_000))?;
-        within("handicap_ms", self.handicap_ms, &HEAD_START_MS)
+        within("tier", self.tier, 1..=100)?;
+        within("weight", self.weight, 1..=10_000)?;
+        within("handicap_ms", self.handicap_ms, HEAD_START_MS)
     }
 }

@@ -31,23 +31,27 @@ const QUALITY_INTERVAL: Duration = Duration::from_millis(200);
 const STANDBY_PAUSE: Duration = Duration::from_secs(30);
 
 /// From best to worst.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum State {
     Up,
     Degraded,
     #[default]
     Down,
-}
-
-impl State {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Up => "up",
-            Self::Degraded => "degraded",
-            Self::Down => "down",
-        }
-    }
 }
 
 /// The same pings, sent at one moment on each of some links.
@@ -102,7 +106,7 @@ impl Health {
     }
 
     /// Takes over an earlier agent's verdict.
-    pub fn presume_dead(&mut self, now: Instant, links: LinkSet) {
+    pub fn assume_down(&mut self, now: Instant, links: LinkSet) {
         for slot in (links & self.links_where(Path::is_usable)).slots() {
             self.paths[slot].fall(now);
         }
@@ -148,10 +152,10 @@ impl Health {
         let is_first = round.rtts.iter().all(Option::is_none);
         round.rtts[answer.slot] = Some(now - round.sent);
         self.paths[answer.slot].hear_answer(now, now - round.sent);
-        for slot in (round.links & !LinkSet::of(answer.slot))
-            .slots()
-            .filter(|_| is_first)
-        {
+        if !is_first {
+            return;
+        }
+        for slot in (round.links & !LinkSet::of(answer.slot)).slots() {
             let path = &mut self.paths[slot];
             let timeout = match path.is_urgent() {
                 true => path.timeout(),
@@ -162,15 +166,13 @@ impl Health {
         }
     }
 
-    /// Draws conclusions from the time, and returns the probes to send now.
+    /// Applies the timeouts that have passed, and returns the probes to send now.
     pub fn advance(&mut self, now: Instant) -> Vec<Probe> {
         while let Some(round) = self.rounds.pop_front_if(|r| now - r.sent >= ROUND_TIMEOUT) {
             self.conclude(now, &round);
         }
-        let (usable, is_active) = (
-            self.links_where(Path::is_usable),
-            self.targets.any_is_recent(now),
-        );
+        let usable = self.links_where(Path::is_usable);
+        let is_active = self.targets.any_is_recent(now);
         let others = match self.last_unanswered_round {
             Some(then) if now - then < STANDBY_PAUSE => usable & !self.standby,
             _ => usable,
@@ -186,11 +188,8 @@ impl Health {
             let targets = self.targets.choose(now, TARGETS_PER_ROUND, Some(slot));
             probes.extend(self.start_round(now, links, targets, false));
         }
-        if self.measures_quality(now)
-            && self
-                .last_quality_round
-                .is_none_or(|last| now - last >= QUALITY_INTERVAL)
-        {
+        let is_recent = |last| now - last < QUALITY_INTERVAL;
+        if self.measures_quality(now) && !self.last_quality_round.is_some_and(is_recent) {
             self.last_quality_round = Some(now);
             let targets = self.targets.choose(now, 1, None);
             let in_use = self.links_where(Path::is_alive) & !self.standby;
@@ -200,12 +199,8 @@ impl Health {
     }
 
     fn measures_quality(&self, now: Instant) -> bool {
-        let has_limit = self
-            .limits
-            .max_loss_percent
-            .or(self.limits.max_delay_ms)
-            .is_some();
-        has_limit && self.targets.any_is_recent(now)
+        let limit = self.limits.max_loss_percent.or(self.limits.max_delay_ms);
+        limit.is_some() && self.targets.any_is_recent(now)
     }
 
     fn start_round(
@@ -290,7 +285,7 @@ impl Health {
         self.paths[slot].silent_since()
     }
 
-    /// Each set gives way when it would leave nothing that works.
+    /// A link is avoided only while that leaves another that works.
     pub fn link_sets(&self, draining: LinkSet, tiers: &[u32; MAX_LINKS]) -> LinkSets {
         let alive = self.links_where(Path::is_alive);
         let degraded = self.links_where(|path| path.quality.fault.is_some());
@@ -301,17 +296,14 @@ impl Health {
         };
         let working = alive & !shunned;
         // A worse tier is for when the better ones are down, not for when they are poor.
-        let has_substitute = |slot: usize| {
-            (working & !degraded)
-                .slots()
-                .any(|other| tiers[other] <= tiers[slot])
-        };
+        let sound = working & !degraded;
+        let has_substitute = |slot: usize| sound.slots().any(|other| tiers[other] <= tiers[slot]);
         let replaced = degraded.filter(has_substitute);
         let outranking = tiers.map(|tier| working.filter(|other| tiers[other] < tier));
         let damped = if alive.is_empty() {
             LinkSet::NONE
         } else {
-            self.links_where(Path::is_benched)
+            self.links_where(Path::is_suppressed)
         };
         LinkSets {
             healthy: alive & !replaced,

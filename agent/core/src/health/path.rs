@@ -12,7 +12,7 @@ const fn ms(count: u64) -> Duration {
 
 /// A link is down once this many probes are lost, with nothing else heard in between.
 const MISSES: usize = 3;
-/// With no flow waiting there is no hurry, and a radio that has dozed off needs its time.
+/// With no flow waiting there is no hurry, and a radio in power saving answers late.
 pub const RELAXED_TIMEOUT: Duration = ms(1000);
 
 /// A series of probes is one round on the link alone, and then rounds on the other links too.
@@ -28,7 +28,7 @@ const BRIEF_OUTAGE: Duration = Duration::from_secs(15);
 const HOLD_DOWN: Duration = ms(1000);
 const HOLD_DOWN_AFTER_FLAPPING: Duration = Duration::from_secs(6);
 /// After this a flapping link races again, as nothing else may be able to show that it is back.
-const BENCHED_WHILE_DEAD: Duration = Duration::from_secs(3);
+const SUPPRESSED_WHILE_DEAD: Duration = Duration::from_secs(3);
 const FLAPPING_FALLS: usize = 3;
 const FLAPPING_WITHIN: Duration = Duration::from_secs(60);
 
@@ -75,7 +75,7 @@ pub struct Path {
     probe_at: Option<Instant>,
     series: Option<Series>,
     last_probed: Option<Instant>,
-    has_sat_out: bool,
+    has_suppression_ended: bool,
 }
 
 impl Path {
@@ -97,17 +97,17 @@ impl Path {
         (self.lost_at).filter(|_| !matches!(self.liveness, Liveness::Returning(_)))
     }
 
-    pub fn is_flapping(&self, now: Instant) -> bool {
+    fn is_flapping(&self, now: Instant) -> bool {
         self.falls.len() == FLAPPING_FALLS && now - self.falls[0] < FLAPPING_WITHIN
     }
 
-    /// Sitting out its longer hold-down, or about to.
+    /// It flaps, and so is in its longer hold-down or will be once it is heard again.
     pub fn is_damped(&self) -> bool {
         !self.is_alive() && self.lost_at.is_some_and(|lost| self.is_flapping(lost))
     }
 
-    pub fn is_benched(&self) -> bool {
-        self.is_damped() && !(self.liveness == Liveness::Dead && self.has_sat_out)
+    pub fn is_suppressed(&self) -> bool {
+        self.is_damped() && !(self.liveness == Liveness::Dead && self.has_suppression_ended)
     }
 
     pub fn is_urgent(&self) -> bool {
@@ -212,7 +212,7 @@ impl Path {
         (usual + usual.max(spread)).clamp(ms(80), RELAXED_TIMEOUT * 2)
     }
 
-    /// Draws conclusions from the time, and says whether to probe now.
+    /// Applies the timeouts that have passed, and says whether to probe now.
     pub fn advance(
         &mut self,
         now: Instant,
@@ -229,14 +229,13 @@ impl Path {
         if self.misses.get(MISSES - 1).is_some_and(|last| *last <= now) {
             self.fall(now);
         }
-        let hold_down = if self.is_damped() {
-            HOLD_DOWN_AFTER_FLAPPING
-        } else {
-            HOLD_DOWN
+        let hold_down = match self.is_damped() {
+            true => HOLD_DOWN_AFTER_FLAPPING,
+            false => HOLD_DOWN,
         };
         let since = |time: Option<Instant>| time.map_or(Duration::MAX, |time| now - time);
-        self.has_sat_out = since(self.falls.back().copied()) >= BENCHED_WHILE_DEAD;
-        let ask = match self.liveness {
+        self.has_suppression_ended = since(self.falls.back().copied()) >= SUPPRESSED_WHILE_DEAD;
+        let probing = match self.liveness {
             Liveness::Unusable => None,
             Liveness::Returning(heard) if now - heard >= hold_down => {
                 self.revive();
@@ -267,17 +266,17 @@ impl Path {
                 self.continue_series(now)
             }
         };
-        if ask.is_some() {
+        if probing.is_some() {
             self.last_probed = Some(now);
         }
-        ask
+        probing
     }
 
     fn continue_series(&mut self, now: Instant) -> Option<Probing> {
         let (usual, timeout) = (self.usual_rtt(), self.timeout());
         let series = self.series.as_mut().filter(|i| i.next_round <= now)?;
         series.rounds += 1;
-        let (pause, ask) = match series.rounds {
+        let (pause, probing) = match series.rounds {
             1 if series.is_urgent => ((usual * 5 / 4).clamp(ms(30), ms(150)), Probing::Alone),
             1 => (timeout, Probing::Alone),
             2..ROUNDS => (ms(25), Probing::WithOthers),
@@ -289,6 +288,6 @@ impl Path {
             }
         };
         series.next_round = now + pause;
-        Some(ask)
+        Some(probing)
     }
 }

@@ -42,11 +42,7 @@ impl Quality {
             (1.0, 1.0)
         };
         // Over the whole window even before it is full, so that one early loss is not 10%.
-        let lost = self
-            .samples
-            .iter()
-            .filter(|sample| sample.is_none())
-            .count();
+        let lost = self.samples.len() - self.samples.iter().flatten().count();
         let loss_percent = 100.0 * lost as f64 / LOSS_WINDOW as f64;
         let exceeds = |limit: Option<u32>, share: f64, value: f64| {
             limit.is_some_and(|limit| value > f64::from(limit) * share)
@@ -61,13 +57,8 @@ impl Quality {
     }
 
     fn median_delay_ms(&self) -> f64 {
-        let mut latest: Vec<_> = self
-            .samples
-            .iter()
-            .rev()
-            .flatten()
-            .take(DELAY_WINDOW)
-            .collect();
+        let answered = self.samples.iter().flatten();
+        let mut latest: Vec<_> = answered.rev().take(DELAY_WINDOW).collect();
         latest.sort();
         match latest.len() {
             DELAY_WINDOW => latest[DELAY_WINDOW / 2].as_secs_f64() * 1e3,

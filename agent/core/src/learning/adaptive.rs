@@ -91,9 +91,8 @@ impl Adaptive {
         let age = Estimate::age_of(sample.own, usual);
         let capacity = &mut self.capacities[sample.slot][sample.direction];
         let link_rate = sample.link.bytes / sample.link.seconds;
-        let had_headroom = capacity
-            .bytes_per_second(now)
-            .is_some_and(|most| link_rate < most / 2.0);
+        let known_rate = capacity.bytes_per_second(now);
+        let had_headroom = known_rate.is_some_and(|most| link_rate < most / 2.0);
         capacity.learn(now, sample, age);
         // A flow that shared a full link was as fast as the link, for all that we know.
         let sums = if had_headroom {
@@ -104,10 +103,8 @@ impl Adaptive {
         let path = &mut self.destinations.of(sample.remote).paths[sample.slot];
         let speed = &mut path.speeds[sample.direction];
         let age = age * sample.own.bytes / sums.bytes;
-        *speed = Some((
-            Estimate::after(speed.map(|(old, _)| old), now, sums, age),
-            sample.rtt,
-        ));
+        let estimate = Estimate::after(speed.map(|(old, _)| old), now, sums, age);
+        *speed = Some((estimate, sample.rtt));
         path.flows_since = 0;
         let capacities =
             std::array::from_fn(|slot| self.bytes_per_second(now, slot, sample.direction));
@@ -132,9 +129,7 @@ impl Adaptive {
             rates.reduce(f64::max).unwrap_or(ASSUMED_BYTES_PER_SECOND)
         };
         let rate = capacity.bytes_per_second(now).unwrap_or_else(best_known);
-        let competing_bytes = transfers
-            .load(slot, direction)
-            .competing_bytes(now, size, rate);
+        let load = transfers.load(slot, direction);
         // A link that nothing is known of counts as boundless, so that it gets tried.
         let of_link = capacity.cost(now, |host| path_to(host).map_or(0, |path| path.flows_since));
         let of_path = path_to(remote).and_then(|path| {
@@ -146,7 +141,7 @@ impl Adaptive {
         });
         Delay {
             own: size * of_link.unwrap_or(0.0).max(of_path.unwrap_or(0.0)),
-            competing: competing_bytes / rate,
+            competing: load.competing_bytes(now, size, rate) / rate,
         }
     }
 
@@ -199,22 +194,18 @@ impl Adaptive {
         (known.paths.iter_mut())
             .for_each(|path| path.flows_since = path.flows_since.saturating_add(1));
         let predictions = self.predict(now, transfers, remote, contenders);
-        let least = predictions
-            .iter()
-            .map(|time| time.likely)
-            .reduce(f64::min)
-            .unwrap_or(0.0);
-        let size = self.destinations.of(remote).size;
+        let likely = predictions.iter().map(|time| time.likely);
+        let least = likely.reduce(f64::min).unwrap_or(0.0);
+        let known = self.destinations.of(remote);
+        let size = known.size;
         let is_bulk = size.is_some_and(|size| size.bytes.iter().sum::<f64>() >= BULK_BYTES);
         let is_behind = |time: &Prediction| {
             remembered.contains(time.slot) && time.likely * (1.0 - WORTH_MOVING) > least
         };
+        let trial = self.demotions.trial(now, known, contenders);
         Plan {
             overrules_soft_affinity: is_bulk && predictions.iter().any(is_behind),
-            trial: (self
-                .demotions
-                .trial(now, self.destinations.of(remote), contenders))
-            .or_else(|| self.trial_for_speed(remote, &predictions, least)),
+            trial: trial.or_else(|| self.trial_for_speed(remote, &predictions, least)),
         }
     }
 
@@ -225,10 +216,8 @@ impl Adaptive {
         remote: Address,
         contenders: LinkSet,
     ) -> Vec<Prediction> {
-        let (known, rounds) = (
-            self.destinations.peek(remote),
-            self.destinations.size(remote).rounds,
-        );
+        let known = self.destinations.peek(remote);
+        let rounds = self.destinations.size(remote).rounds;
         let predict = |slot: usize| {
             let delay = self.delays(now, transfers, remote, slot);
             let at_best = known?.paths[slot].rtt?.as_secs_f64() * rounds + delay.competing;
@@ -238,10 +227,8 @@ impl Adaptive {
                 likely: at_best + delay.own,
             })
         };
-        (contenders & !self.demotions.black_holes())
-            .slots()
-            .filter_map(predict)
-            .collect()
+        let working = contenders & !self.demotions.black_holes();
+        working.slots().filter_map(predict).collect()
     }
 
     fn trial_for_speed(

@@ -4,6 +4,7 @@
 use std::num::NonZeroUsize;
 
 use lru::LruCache;
+use smart_default::SmartDefault;
 use synrace_common::{Algorithm, Connection, LinkSet, MAX_LINKS, Odds, PairKey};
 
 /// As many as the datapath's `odds` holds.
@@ -21,18 +22,12 @@ struct Arm {
     mean: f32,
 }
 
+#[derive(SmartDefault)]
 pub struct Bandits {
+    #[default(LruCache::new(MAX_PAIRS))]
     pairs: LruCache<PairKey, [Arm; MAX_LINKS]>,
+    #[default(fastrand::Rng::with_seed(0))]
     random: fastrand::Rng,
-}
-
-impl Default for Bandits {
-    fn default() -> Self {
-        Self {
-            pairs: LruCache::new(MAX_PAIRS),
-            random: fastrand::Rng::with_seed(0),
-        }
-    }
 }
 
 impl Bandits {
@@ -69,23 +64,18 @@ fn chances(
     random: &mut fastrand::Rng,
 ) -> [f32; MAX_LINKS] {
     let mut chances = [0.0; MAX_LINKS];
-    let untried: Vec<_> = links
-        .slots()
-        .filter(|slot| arms[*slot].pulls == 0.0)
-        .collect();
+    let untried = links.filter(|slot| arms[slot].pulls == 0.0);
     if !untried.is_empty() {
-        (untried.iter()).for_each(|slot| chances[*slot] = 1.0 / untried.len() as f32);
+        let chance = 1.0 / untried.slots().count() as f32;
+        untried.slots().for_each(|slot| chances[slot] = chance);
         return chances;
     }
-    let best_mean = links
-        .slots()
-        .map(|slot| arms[slot].mean)
-        .fold(f32::MIN_POSITIVE, f32::max);
+    let means = links.slots().map(|slot| arms[slot].mean);
+    let best_mean = means.fold(f32::MIN_POSITIVE, f32::max);
     let pulls: f32 = links.slots().map(|slot| arms[slot].pulls).sum();
     let mut give_to_best = |chance: f32, bonus: &mut dyn FnMut(f32) -> f32| {
-        let scores = links
-            .slots()
-            .map(|slot| (slot, arms[slot].mean / best_mean + bonus(arms[slot].pulls)));
+        let mut score = |arm: Arm| arm.mean / best_mean + bonus(arm.pulls);
+        let scores = links.slots().map(|slot| (slot, score(arms[slot])));
         if let Some((slot, _)) = scores.max_by(|a, b| a.1.total_cmp(&b.1)) {
             chances[slot] += chance;
         }
@@ -100,9 +90,8 @@ fn chances(
         }),
         _ => {
             give_to_best(1.0 - EPSILON, &mut |_| 0.0);
-            links
-                .slots()
-                .for_each(|slot| chances[slot] += EPSILON / links.slots().count() as f32);
+            let share = EPSILON / links.slots().count() as f32;
+            links.slots().for_each(|slot| chances[slot] += share);
         }
     }
     chances

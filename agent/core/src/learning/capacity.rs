@@ -19,10 +19,7 @@ impl Capacity {
     pub fn learn(&mut self, now: Instant, sample: &Sample, age: f64) {
         self.estimates
             .retain(|(_, estimate)| estimate.is_fresh(now));
-        let known = self
-            .estimates
-            .iter()
-            .position(|(host, _)| *host == sample.remote);
+        let known = (self.estimates.iter()).position(|(host, _)| *host == sample.remote);
         let previous = known.map(|place| self.estimates.remove(place).1);
         // Flows that run side by side all measure the same time, which must pass only once.
         let share = sample.own.bytes / sample.link.bytes;
@@ -38,25 +35,19 @@ impl Capacity {
     }
 
     fn fresh(&self, now: Instant) -> impl Iterator<Item = &(Address, Estimate)> {
-        self.estimates
-            .iter()
-            .filter(move |(_, estimate)| estimate.is_fresh(now))
+        (self.estimates.iter()).filter(move |(_, estimate)| estimate.is_fresh(now))
     }
 
-    /// `flows_since` tells that count for the host that an estimate is from.
+    /// `flows_since` gives, for a host, how many flows have gone to it since its latest sample.
     pub fn cost(&self, now: Instant, flows_since: impl Fn(Address) -> u32) -> Option<f64> {
-        let costs = self
-            .fresh(now)
-            .map(|(host, estimate)| estimate.cost(flows_since(*host)));
+        let cost = |(host, estimate): &(Address, Estimate)| estimate.cost(flows_since(*host));
         // The fewer hosts agree, the likelier it is that they are slow and the link is not.
         let hosts = self.fresh(now).count() as f64;
-        Some(costs.reduce(f64::min)? * (hosts / HOSTS as f64).min(1.0))
+        Some(self.fresh(now).map(cost).reduce(f64::min)? * (hosts / HOSTS as f64).min(1.0))
     }
 
     pub fn bytes_per_second(&self, now: Instant) -> Option<f64> {
-        let rates = self
-            .fresh(now)
-            .map(|(_, estimate)| estimate.bytes_per_second());
+        let rates = self.fresh(now).map(|(_, one)| one.bytes_per_second());
         rates.reduce(f64::max)
     }
 }

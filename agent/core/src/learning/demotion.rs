@@ -46,9 +46,8 @@ impl Record {
 
     fn slowness(&self, now: Instant) -> Option<(f64, f64)> {
         let mut findings = self.slow.iter().flatten();
-        findings
-            .find(|(at, ..)| now < *at + LIFETIME)
-            .map(|(_, own, other)| (*own, *other))
+        let (_, own, other) = findings.find(|(at, ..)| now < *at + LIFETIME)?;
+        Some((*own, *other))
     }
 
     fn is_demoted(&self, now: Instant) -> bool {
@@ -129,10 +128,8 @@ impl Demotions {
         known: &Destination,
         contenders: LinkSet,
     ) -> Option<usize> {
-        if known
-            .empty_everywhere_at
-            .is_some_and(|then| now < then + LIFETIME)
-        {
+        let is_recent = |then| now < then + LIFETIME;
+        if known.empty_everywhere_at.is_some_and(is_recent) {
             return None;
         }
         for slot in contenders.slots() {

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
+use smart_default::SmartDefault;
 use synrace_common::{Address, MAX_LINKS};
 
 use super::estimate::Estimate;
@@ -47,9 +48,12 @@ pub struct Destination {
     pub empty_everywhere_at: Option<Instant>,
 }
 
+#[derive(SmartDefault)]
 pub struct Destinations {
+    #[default(LruCache::new(MAX_DESTINATIONS))]
     known: LruCache<Address, Box<Destination>>,
-    /// Over all of them, for a host that is new.
+    /// The mean over all hosts, for a new one. It starts large, so that even the first burst is spread.
+    #[default(Size::of([1e6, 0.0]))]
     size: Size,
 }
 
@@ -81,16 +85,6 @@ impl Size {
     }
 }
 
-impl Default for Destinations {
-    fn default() -> Self {
-        Self {
-            known: LruCache::new(MAX_DESTINATIONS),
-            // Large enough that even the very first burst is spread.
-            size: Size::of([1e6, 0.0]),
-        }
-    }
-}
-
 impl Destinations {
     pub fn of(&mut self, host: Address) -> &mut Destination {
         self.known.get_or_insert_mut(host, Box::default)
@@ -101,9 +95,8 @@ impl Destinations {
     }
 
     pub fn size(&self, host: Address) -> Size {
-        self.peek(host)
-            .and_then(|known| known.size)
-            .unwrap_or(self.size)
+        let own = self.peek(host).and_then(|known| known.size);
+        own.unwrap_or(self.size)
     }
 
     pub fn expected_bytes(&self, host: Address) -> [f64; 2] {
@@ -112,10 +105,8 @@ impl Destinations {
 
     pub fn learn_size(&mut self, host: Address, bytes: [u64; 2]) {
         self.size.learn(bytes);
-        self.of(host)
-            .size
-            .get_or_insert(Size::of([0.0; 2]))
-            .learn(bytes);
+        let own = self.of(host).size.get_or_insert(Size::of([0.0; 2]));
+        own.learn(bytes);
     }
 
     pub fn forget(&mut self, slot: usize) {

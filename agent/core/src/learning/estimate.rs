@@ -9,7 +9,7 @@ pub const LIFETIME: Duration = Duration::from_secs(1800);
 const QUICK_SECONDS: f64 = 2.0;
 const STEADY_TIMES: f64 = 5.0;
 
-/// With each flow that goes elsewhere, the latest news loses this much of its lead over the older.
+/// With each flow that goes elsewhere, the quick average's weight against the steady one shrinks to this.
 /// So one unlucky transfer does not keep a good link unused for long.
 const FADE: f64 = 0.7;
 
@@ -32,7 +32,7 @@ pub struct Estimate {
     steady: Sums,
     /// The samples of a slowdown so far, and the steady cost before it.
     slowdown: Option<(Sums, f64)>,
-    pub sampled_at: Instant,
+    sampled_at: Instant,
 }
 
 impl Sums {
@@ -52,9 +52,8 @@ impl Estimate {
     /// `age` is how much of the past the sample replaces: see `age_of`.
     pub fn after(previous: Option<Self>, now: Instant, sample: Sums, age: f64) -> Self {
         let previous = previous.filter(|old| old.is_fresh(now));
-        let [mut quick, mut steady] = previous
-            .map(|old| [old.quick, old.steady])
-            .unwrap_or_default();
+        let [mut quick, mut steady] =
+            previous.map_or_else(Default::default, |old| [old.quick, old.steady]);
         let ongoing = previous.and_then(|old| old.slowdown);
         let (mut slowdown, usual) = ongoing.unwrap_or((Sums::default(), steady.cost()));
         let is_slowdown = previous.is_some() && sample.cost() > usual * SLOWDOWN_TIMES;

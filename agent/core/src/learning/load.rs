@@ -38,10 +38,8 @@ pub struct Load {
 impl Load {
     pub fn deliver(&mut self, now: Instant, bytes: u64) {
         self.delivered += bytes;
-        self.rate = Some((
-            now,
-            self.bytes_per_second(now) + bytes as f64 / RATE_SECONDS,
-        ));
+        let rate = self.bytes_per_second(now) + bytes as f64 / RATE_SECONDS;
+        self.rate = Some((now, rate));
     }
 
     fn bytes_per_second(&self, now: Instant) -> f64 {
@@ -59,13 +57,7 @@ impl Load {
         expected: f64,
         done: f64,
     ) -> Reservation {
-        while self
-            .work
-            .first_entry()
-            .filter(|first| *first.key() < now)
-            .map(|e| e.remove())
-            .is_some()
-        {}
+        self.work.extract_if(..now, |_, _| true).for_each(drop);
         let wanted = now + timeout;
         let near = self.work.range(wanted..wanted + TICK).next();
         let reservation = Reservation {

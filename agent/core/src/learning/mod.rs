@@ -45,15 +45,12 @@ pub struct Learning {
 impl Learning {
     pub fn on_event(&mut self, at: Instant, event: &Event, site: &Site) {
         if let Some(answer) = event.answer()
-            && let (Some(rtt), Connection { link, .. }) = (answer.rtt, answer.connection)
-            && self
-                .adaptive
-                .destinations
-                .of(answer.connection.remote())
-                .paths[link]
-                .time(rtt)
+            && let Some(rtt) = answer.rtt
         {
-            self.transfers.note_queueing(at, link);
+            let (remote, link) = (answer.connection.remote(), answer.connection.link);
+            if self.adaptive.destinations.of(remote).paths[link].time(rtt) {
+                self.transfers.note_queueing(at, link);
+            }
         }
         let (connection, report) = match *event {
             // A flow that its link refused, or left for another to carry, never finishes there.
@@ -73,10 +70,7 @@ impl Learning {
         };
         // One that began before the agent did loads its link all the same.
         if report != Report::Finish && !self.transfers.knows(connection.id) {
-            let expected = self
-                .adaptive
-                .destinations
-                .expected_bytes(connection.remote());
+            let expected = (self.adaptive.destinations).expected_bytes(connection.remote());
             self.transfers.adopt(at, &connection, expected);
         }
         for observation in self.transfers.on_report(at, &connection, report) {
@@ -113,12 +107,8 @@ impl Learning {
             Observation::Sample(sample) => adaptive.learn_speed(now, &sample),
             Observation::Size(remote, bytes) => adaptive.destinations.learn_size(remote, bytes),
             Observation::Delivered(remote, slot, bytes) => {
-                (adaptive.demotions).on_delivery(
-                    now,
-                    adaptive.destinations.of(remote),
-                    slot,
-                    bytes,
-                );
+                let known = adaptive.destinations.of(remote);
+                adaptive.demotions.on_delivery(now, known, slot, bytes);
             }
             Observation::Finished(connection, rate) => self.reward(&connection, rate, site),
         }

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
+use smart_default::SmartDefault;
 use synrace_common::{Address, Connection, ConnectionId, FlowKey, MAX_LINKS};
 
 use super::estimate::Sums;
@@ -89,6 +90,7 @@ struct Direction {
     reservation: Option<Reservation>,
 }
 
+#[derive(Default)]
 struct Transfer {
     slot: usize,
     rtt: Duration,
@@ -103,7 +105,9 @@ struct Transfer {
     is_watched: bool,
 }
 
+#[derive(SmartDefault)]
 pub struct Transfers {
+    #[default(LruCache::new(MAX_FLOWS))]
     flows: LruCache<ConnectionId, Transfer>,
     /// When to look whether each has gone quiet.
     watch: VecDeque<(Instant, ConnectionId)>,
@@ -116,16 +120,6 @@ struct Links {
     queued_at: [Option<Instant>; MAX_LINKS],
 }
 
-impl Default for Transfers {
-    fn default() -> Self {
-        Self {
-            flows: LruCache::new(MAX_FLOWS),
-            watch: VecDeque::new(),
-            links: Links::default(),
-        }
-    }
-}
-
 impl Transfer {
     fn bytes(&self) -> [u64; 2] {
         [DOWN, UP].map(|direction| self.directions[direction].bytes)
@@ -135,9 +129,8 @@ impl Transfer {
         let mut known = self.acks.unwrap_or(acks);
         for direction in [DOWN, UP] {
             // Reports from two CPUs may overtake each other.
-            if let Ok(new) =
-                u64::try_from(acks[direction].wrapping_sub(known[direction]).cast_signed())
-            {
+            let step = acks[direction].wrapping_sub(known[direction]);
+            if let Ok(new) = u64::try_from(step.cast_signed()) {
                 known[direction] = acks[direction];
                 self.directions[direction].bytes += new;
                 links.loads[self.slot][direction].deliver(now, new);
@@ -147,14 +140,11 @@ impl Transfer {
     }
 
     fn reserve(&mut self, now: Instant, direction: usize, gap: Duration, links: &mut Links) {
-        let (own, load) = (
-            &mut self.directions[direction],
-            &mut links.loads[self.slot][direction],
-        );
-        own.reservation
-            .take()
-            .into_iter()
-            .for_each(|reservation| load.release(reservation));
+        let own = &mut self.directions[direction];
+        let load = &mut links.loads[self.slot][direction];
+        if let Some(reservation) = own.reservation.take() {
+            load.release(reservation);
+        }
         let timeout = (self.rtt.max(gap) * 4).clamp(Duration::from_millis(100), QUIET * 2);
         own.reservation = Some(load.reserve(now, timeout, own.expected, own.bytes as f64));
     }
@@ -234,26 +224,22 @@ impl Transfer {
     }
 
     fn report_delivery(&mut self, id: ConnectionId) -> Option<Observation> {
-        let is_news = !std::mem::replace(&mut self.has_reported_delivery, true);
-        is_news.then(|| Observation::Delivered(id.key.remote_address, self.slot, self.bytes()))
+        let is_first = !std::mem::replace(&mut self.has_reported_delivery, true);
+        is_first.then(|| Observation::Delivered(id.key.remote_address, self.slot, self.bytes()))
     }
 
     /// For a flow that has finished or gone quiet.
     fn close(&mut self, id: ConnectionId, links: &mut Links) -> Vec<Observation> {
-        let is_news = !std::mem::replace(&mut self.has_reported_size, true);
-        let size = is_news.then(|| Observation::Size(id.key.remote_address, self.bytes()));
+        let is_first = !std::mem::replace(&mut self.has_reported_size, true);
+        let size = is_first.then(|| Observation::Size(id.key.remote_address, self.bytes()));
         let samples = [DOWN, UP].map(|direction| self.sample(id, direction, links));
         for (own, load) in self.directions.iter_mut().zip(&mut links.loads[self.slot]) {
-            own.reservation
-                .take()
-                .into_iter()
-                .for_each(|reservation| load.release(reservation));
+            if let Some(reservation) = own.reservation.take() {
+                load.release(reservation);
+            }
         }
-        [size, self.report_delivery(id)]
-            .into_iter()
-            .chain(samples)
-            .flatten()
-            .collect()
+        let totals = [size, self.report_delivery(id)];
+        totals.into_iter().chain(samples).flatten().collect()
     }
 }
 
@@ -281,15 +267,11 @@ impl Transfers {
             slot: connection.link,
             rtt: rtt.unwrap_or(ASSUMED_RTT),
             opened_at: Some(now),
-            acks: None,
             directions: expected.map(|expected| Direction {
                 expected,
                 ..Direction::default()
             }),
-            lost_at: None,
-            has_reported_size: false,
-            has_reported_delivery: false,
-            is_watched: false,
+            ..Transfer::default()
         };
         for direction in [DOWN, UP] {
             flow.reserve(now, direction, Duration::ZERO, &mut self.links);
@@ -301,11 +283,8 @@ impl Transfers {
     pub fn adopt(&mut self, now: Instant, connection: &Connection, expected: [f64; 2]) {
         self.open(now, connection, None, expected);
         if let Some(flow) = self.flows.get_mut(&connection.id) {
-            (
-                flow.opened_at,
-                flow.has_reported_size,
-                flow.has_reported_delivery,
-            ) = (None, true, true);
+            flow.opened_at = None;
+            (flow.has_reported_size, flow.has_reported_delivery) = (true, true);
         }
     }
 
@@ -328,12 +307,11 @@ impl Transfers {
         if report == Report::Finish {
             let mut observations = flow.close(id, links);
             let bytes = flow.bytes().iter().sum::<u64>() as f64;
-            let lasted = flow
-                .opened_at
-                .map(|then| now.saturating_duration_since(then) + flow.rtt);
-            observations.extend(
-                lasted.map(|time| Observation::Finished(*connection, bytes / time.as_secs_f64())),
-            );
+            if let Some(opened_at) = flow.opened_at {
+                let lasted = now.saturating_duration_since(opened_at) + flow.rtt;
+                let rate = bytes / lasted.as_secs_f64();
+                observations.push(Observation::Finished(*connection, rate));
+            }
             self.flows.pop(&id);
             return observations;
         }
@@ -368,10 +346,10 @@ impl Transfers {
                 continue;
             }
             // Too little to be reported may still be an answer.
-            if !flow.has_reported_delivery {
-                acks(&id.key)
-                    .into_iter()
-                    .for_each(|acks| flow.count(now, acks, &mut self.links));
+            if !flow.has_reported_delivery
+                && let Some(acks) = acks(&id.key)
+            {
+                flow.count(now, acks, &mut self.links);
             }
             observations.extend(flow.close(id, &mut self.links));
         }

@@ -61,10 +61,9 @@ impl Account {
         let current = self.current().unwrap_or(shown);
         self.month.get_or_insert(shown);
         let is_new = shown > current && Some(shown) != self.month;
-        self.undecided = if is_new {
-            self.undecided.saturating_add(bytes)
-        } else {
-            0
+        self.undecided = match is_new {
+            true => self.undecided.saturating_add(bytes),
+            false => 0,
         };
         let is_believed = match tick.trust {
             Trust::Steady => true,

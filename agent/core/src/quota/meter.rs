@@ -20,10 +20,7 @@ impl Meter {
         let deleted = readings.deleted.iter().map(|reading| (reading, true));
         for (reading, is_deleted) in deleted.chain(readings.current.iter().map(|r| (r, false))) {
             if reading.ifindex != self.0.ifindex {
-                self.0 = Reading {
-                    bytes: [0; 2],
-                    ..*reading
-                };
+                (self.0.ifindex, self.0.bytes) = (reading.ifindex, [0; 2]);
             }
             for ((last, now), passed) in self.0.bytes.iter_mut().zip(reading.bytes).zip(&mut passed)
             {

@@ -91,13 +91,9 @@ impl HeldRace {
             }
         }
         for rank in ranks.into_iter().rev() {
-            let worst = left
-                .slots()
-                .map(|slot| handicaps[slot])
-                .max()
-                .unwrap_or_default();
-            rank.slots()
-                .for_each(|slot| handicaps[slot] += worst + LAST_RESORT);
+            let worst = left.slots().map(|slot| handicaps[slot]).max();
+            let extra = worst.unwrap_or_default() + LAST_RESORT;
+            rank.slots().for_each(|slot| handicaps[slot] += extra);
             left |= rank;
         }
         handicaps
@@ -109,10 +105,8 @@ impl HeldRace {
         let score = |answer: &HeldAnswer| answer.at - first + handicaps[answer.slot];
         let (place, leader) =
             (self.answers.iter().enumerate()).min_by_key(|(_, answer)| score(answer))?;
-        let awaited = (contenders & !self.held())
-            .slots()
-            .map(|slot| handicaps[slot])
-            .min();
+        let silent = contenders & !self.held();
+        let awaited = silent.slots().map(|slot| handicaps[slot]).min();
         let wait = awaited.map_or(Duration::ZERO, |least| score(leader).saturating_sub(least));
         Some((place, first + wait.min(LONGEST_WAIT)))
     }
@@ -179,10 +173,8 @@ impl HeadStarts {
         let race = self.races.get_mut(&id).filter(|race| !race.is_decided)?;
         let (place, mut due) = race.leader(&handicaps(race), race.contenders(site))?;
         race.is_decided = due <= now || is_overfull;
-        let decision = race
-            .is_decided
-            .then(|| race.answers.remove(place))
-            .map(|winner| (race.latest.connection.on_link(winner.slot), winner.frame));
+        let winner = race.is_decided.then(|| race.answers.remove(place));
+        let decision = winner.map(|won| (race.latest.connection.on_link(won.slot), won.frame));
         if is_overfull {
             self.forget(id);
             return decision;
@@ -206,11 +198,8 @@ impl HeadStarts {
     /// A race whose wait is over, and which needs `judge`.
     pub fn next_due(&mut self, now: Instant) -> Option<ConnectionId> {
         loop {
-            let id = self
-                .deadlines
-                .first_entry()
-                .filter(|first| first.key().0 <= now)?
-                .remove();
+            let first = self.deadlines.first_entry();
+            let id = first.filter(|first| first.key().0 <= now)?.remove();
             if self.races.get(&id).is_some_and(|race| !race.is_decided) {
                 return Some(id);
             }

@@ -19,6 +19,7 @@ const MEMORY: Duration = Duration::from_secs(3);
 /// Beyond this many races in either wait, the oldest are cut short, which bounds memory.
 const MAX_WAITING: usize = 16_384;
 
+#[derive(Default)]
 struct Race {
     connection: Connection,
     /// Empty until the win is known, which another CPU may report after a loss.
@@ -51,9 +52,7 @@ impl Losers {
             self.awaited.push_back((now + SILENCE, id));
             Race {
                 connection: answer.connection,
-                entrants: LinkSet::NONE,
-                heard: LinkSet::NONE,
-                needs_no_reset: LinkSet::NONE,
+                ..Race::default()
             }
         });
         race.heard |= link | answer.refused;
@@ -61,9 +60,10 @@ impl Losers {
             Event::Won { .. } => {
                 race.entrants = answer.entrants;
                 race.needs_no_reset |= link | answer.refused;
-                (cancel == Cancel::Immediate)
-                    .then(|| race.reset(answer.entrants))
-                    .flatten()
+                match cancel {
+                    Cancel::Immediate => race.reset(answer.entrants),
+                    Cancel::Timed => None,
+                }
             }
             Event::Lost(_) => race.reset(link),
             _ => {

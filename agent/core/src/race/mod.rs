@@ -11,7 +11,7 @@ mod resets;
 
 use std::time::{Duration, Instant};
 
-use synrace_common::{Algorithm, Answer, ConnectionId, Event, FlowKey, LinkSet, MAX_LINKS};
+use synrace_common::{Algorithm, ConnectionId, Event, FlowKey, LinkSet, MAX_LINKS};
 
 use crate::config;
 use crate::learning::{Advice, Learning};
@@ -50,27 +50,19 @@ impl Races {
             self.learning.on_event(at, event, site);
         }
         self.recent.on_event(now, event);
-        if let Some(&Answer {
-            connection,
-            rtt: Some(sample),
-            ..
-        }) = event.answer()
+        if let Some(answer) = event.answer()
+            && let Some(sample) = answer.rtt
         {
-            self.rtts[connection.link] = Some(Rtt::after(self.rtts[connection.link], sample));
+            let rtt = &mut self.rtts[answer.connection.link];
+            *rtt = Some(Rtt::after(*rtt, sample));
         }
         match *event {
             Event::Won { answer, .. } => {
                 self.note_loser(now, event, verdicts);
                 for link in self.head_starts.on_win(&answer.connection).slots() {
-                    let connection = answer.connection.on_link(link);
-                    self.note_loser(
-                        now,
-                        &Event::Lost(Answer {
-                            connection,
-                            ..answer
-                        }),
-                        verdicts,
-                    );
+                    let mut lost = answer;
+                    lost.connection.link = link;
+                    self.note_loser(now, &Event::Lost(lost), verdicts);
                 }
             }
             Event::Lost(_) => self.note_loser(now, event, verdicts),
@@ -110,11 +102,8 @@ impl Races {
 
     /// When `advance` is next needed. What may be a quarter of a second late is left out.
     pub fn due(&self) -> Option<Instant> {
-        self.head_starts
-            .due()
-            .into_iter()
-            .chain(self.refusals.due())
-            .min()
+        let deadlines = [self.head_starts.due(), self.refusals.due()];
+        deadlines.into_iter().flatten().min()
     }
 
     /// `acks` reads a flow's counts from the datapath.
@@ -132,20 +121,16 @@ impl Races {
 
     /// For an agent that is stopping: releases every held SYN-ACK, and resets every silent loser.
     pub fn finish(&mut self, now: Instant, verdicts: &Verdicts) {
-        self.end_waits(
-            now + head_starts::LONGEST_WAIT,
-            now + losers::SILENCE,
-            verdicts,
-        );
+        let of_answers = now + head_starts::LONGEST_WAIT;
+        self.end_waits(of_answers, now + losers::SILENCE, verdicts);
     }
 
     fn end_waits(&mut self, of_answers: Instant, of_losers: Instant, verdicts: &Verdicts) {
         while let Some(race) = self.head_starts.next_due(of_answers) {
             self.judge(of_answers, race, verdicts);
         }
-        (self.losers).expire(of_losers, |resets| {
-            self.resets.push(&verdicts.site, &resets)
-        });
+        let send = |resets| self.resets.push(&verdicts.site, &resets);
+        self.losers.expire(of_losers, send);
     }
 
     /// For a slot that another link has taken over.
@@ -162,10 +147,8 @@ impl Races {
     }
 
     fn note_loser(&mut self, now: Instant, event: &Event, verdicts: &Verdicts) {
-        if let Some(resets) = self
-            .losers
-            .on_event(now, event, verdicts.snapshot.config.cancel)
-        {
+        let cancel = verdicts.snapshot.config.cancel;
+        if let Some(resets) = self.losers.on_event(now, event, cancel) {
             self.resets.push(&verdicts.site, &resets);
         }
     }

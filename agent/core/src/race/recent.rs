@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use smart_default::SmartDefault;
 use synrace_common::{Answer, ConnectionId, Event, LinkSet, MAX_LINKS};
 
 const KEPT: usize = 64;
@@ -19,21 +20,14 @@ pub struct Race {
     pub refused: LinkSet,
 }
 
+#[derive(SmartDefault)]
 pub struct RecentRaces {
     /// Apart from the races, so that the search for one reads four cache lines.
+    #[default([0; KEPT])]
     client_isns: [u32; KEPT],
+    #[default([None; KEPT])]
     races: [Option<Race>; KEPT],
     oldest: usize,
-}
-
-impl Default for RecentRaces {
-    fn default() -> Self {
-        Self {
-            client_isns: [0; KEPT],
-            races: [None; KEPT],
-            oldest: 0,
-        }
-    }
 }
 
 impl RecentRaces {

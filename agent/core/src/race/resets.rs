@@ -59,12 +59,8 @@ impl ResetQueue {
                 false => site.links[slot].uplinks[family].address,
             };
             let from = SocketAddr::new(source.ip(), key.wan_port);
-            match write_reset(
-                &mut self.batches[family][slot],
-                from,
-                key.remote(),
-                resets.sequence,
-            ) {
+            let batch = &mut self.batches[family][slot];
+            match write_reset(batch, from, key.remote(), resets.sequence) {
                 Some(()) => self.has_any = true,
                 None => self.failed += 1,
             }
@@ -82,11 +78,8 @@ impl ResetQueue {
             return;
         }
         for (family, batches) in Family::ALL.into_iter().zip(&mut self.batches) {
-            for (slot, batch) in batches
-                .iter_mut()
-                .enumerate()
-                .filter(|(_, b)| !b.is_empty())
-            {
+            let batches = batches.iter_mut().enumerate();
+            for (slot, batch) in batches.filter(|(_, batch)| !batch.is_empty()) {
                 let packets = batch.chunks(RESET_BYTES[family as usize]);
                 self.failed += (packets.len() - send(family, slot, packets)) as u64;
                 batch.clear();

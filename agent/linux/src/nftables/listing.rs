@@ -57,9 +57,8 @@ impl Listing {
             if let Some(Nft::NewChain(mut found)) = get(Nft::GetChain(ChainMessage { attributes }))?
             {
                 (found.attributes).retain(|a| matches!(a, Hook(_) | Policy(_) | Type(_)));
-                listing
-                    .chains
-                    .insert((*name).into(), (found.attributes, Vec::new()));
+                let chain = (found.attributes, Vec::new());
+                listing.chains.insert((*name).into(), chain);
             }
         }
         let attributes = vec![RuleAttribute::Table(table.into())];
@@ -73,12 +72,9 @@ impl Listing {
     }
 
     fn add_rule(&mut self, rule: &[RuleAttribute], drops: &mut Drops) {
-        let chain = attribute!(rule, RuleAttribute::Chain)
-            .cloned()
-            .unwrap_or_default();
-        let mut steps = attribute!(rule, RuleAttribute::Expressions)
-            .cloned()
-            .unwrap_or_default();
+        let chain = attribute!(rule, RuleAttribute::Chain).cloned();
+        let steps = attribute!(rule, RuleAttribute::Expressions).cloned();
+        let (chain, mut steps) = (chain.unwrap_or_default(), steps.unwrap_or_default());
         let comment = attribute!(rule, RuleAttribute::UserData).and_then(|data| match &data[..] {
             [USER_DATA_COMMENT, _, text @ .., 0] => {
                 Some(String::from_utf8_lossy(text).into_owned())
@@ -107,7 +103,7 @@ impl Listing {
     }
 }
 
-fn nftables_part(message: NetfilterMessage) -> Option<Nft> {
+pub(crate) fn nftables_part(message: NetfilterMessage) -> Option<Nft> {
     match message.inner {
         NetfilterMessageInner::NfTables(message) => Some(message),
         _ => None,

@@ -42,7 +42,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// Two rules, which of the `traffic` let only replies and errors pass.
+    /// Two rules that let only replies and errors pass, out of the packets that `traffic` matches.
     pub fn only_replies(traffic: impl Fn() -> Self) -> [Self; 2] {
         [
             traffic().in_states(ESTABLISHED | RELATED).accept(),

@@ -80,10 +80,8 @@ impl Table {
 
     pub fn remove(self) -> io::Result<()> {
         let outcome = commit(vec![(Nft::DeleteTable(self.message()), 0)]);
-        tolerate(
-            outcome,
-            &[libc::ENOENT, libc::EOPNOTSUPP, libc::EPROTONOSUPPORT],
-        )
+        let absent = [libc::ENOENT, libc::EOPNOTSUPP, libc::EPROTONOSUPPORT];
+        tolerate(outcome, &absent)
     }
 
     /// In one transaction, so that no packet sees half of it.

@@ -86,9 +86,8 @@ fn offset_of(register: Register) -> usize {
 }
 
 fn number(attributes: &[DefaultNla], kind: u16) -> Option<u32> {
-    Some(u32::from_be_bytes(
-        untyped(attributes, kind)?.try_into().ok()?,
-    ))
+    let bytes = untyped(attributes, kind)?.try_into().ok()?;
+    Some(u32::from_be_bytes(bytes))
 }
 
 /// Bytes that are missing at the end are 0.
@@ -103,7 +102,7 @@ fn address(family: Family, bytes: &[u8]) -> IpAddr {
 impl Decoder<'_> {
     fn step(&mut self, name: &str, data: Option<&Expressions>) {
         let exits = self.rule.exits.len();
-        let is_telling = match data {
+        let is_in_signature = match data {
             _ if ["counter", "log"].contains(&name) => false,
             Some(Expressions::Meta(meta)) => !self.load_meta(meta),
             Some(Expressions::Lookup(lookup)) => self.look_up(lookup).is_none(),
@@ -123,7 +122,7 @@ impl Decoder<'_> {
                 self.rule.exits.len() == exits
             }
         };
-        if is_telling {
+        if is_in_signature {
             self.rule.signature += &format!("{name} {data:?};");
         }
     }
@@ -181,21 +180,16 @@ impl Decoder<'_> {
 
     fn mask(&mut self, bitwise: &[Bitwise]) -> Option<()> {
         let source = offset_of(*attribute!(bitwise, Bitwise::SourceRegister)?);
-        let field = match (
-            self.registers.get(&source),
-            attribute!(bitwise, Bitwise::Mask),
-        ) {
+        let mask = attribute!(bitwise, Bitwise::Mask);
+        let field = match (self.registers.get(&source), mask) {
             (Some(&Field::Address { is_source, .. }), Some(DataAttribute::Value(mask))) => {
                 let bits = mask.iter().map(|byte| byte.count_ones()).sum();
                 Some(Field::Address { is_source, bits })
             }
             _ => None,
         };
-        self.store(
-            *attribute!(bitwise, Bitwise::DestinationRegister)?,
-            4,
-            field,
-        );
+        let register = attribute!(bitwise, Bitwise::DestinationRegister)?;
+        self.store(*register, 4, field);
         Some(())
     }
 
@@ -324,14 +318,12 @@ impl Decoder<'_> {
             "exthdr" if number(NFTA_EXTHDR_SREG).is_some() => self.rule.action = Action::ClampMss,
             "nat" if number(NFTA_NAT_TYPE) == Some(libc::NFT_NAT_SNAT as u32) => {
                 let register = number(NFTA_NAT_REG_ADDR_MIN).map(|n| offset_of(n.into()));
-                self.rule.action =
-                    Action::Snat(match register.and_then(|at| self.registers.get(&at)) {
-                        Some(Field::Constant(bytes)) if bytes.len() == 4 => {
-                            Some(address(Family::V4, bytes))
-                        }
-                        Some(Field::Constant(bytes)) => Some(address(Family::V6, bytes)),
-                        _ => None,
-                    });
+                let to = match register.and_then(|at| self.registers.get(&at)) {
+                    Some(Field::Constant(ip)) if ip.len() == 4 => Some(address(Family::V4, ip)),
+                    Some(Field::Constant(ip)) => Some(address(Family::V6, ip)),
+                    _ => None,
+                };
+                self.rule.action = Action::Snat(to);
             }
             "fib" => {
                 let flags = number(NFTA_FIB_FLAGS).unwrap_or(0);

@@ -3,13 +3,14 @@
 use std::{fs, io};
 
 use anyhow::anyhow;
+use itertools::Itertools;
 use netlink_packet_netfilter::nftables::{
     self as nft, ChainAttribute, ChainMessage, DataAttribute, ListAttribute,
     NfTablesMessage as Nft, RuleAttribute, RuleMessage, SetElementAttribute, SetElementList,
     SetElementMessage, TableAttribute, TableMessage,
 };
 use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily as TableFamily,
+    NetfilterHeader, NetfilterMessage, NetfilterProtoFamily as TableFamily,
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 use synrace_net::Family;
@@ -18,6 +19,7 @@ use super::decode::{self, Element};
 use super::model::{Base, Chain, Hook, Ruleset};
 use crate::attributes::{attribute, untyped, untyped_text};
 use crate::netlink::Netlink;
+use crate::nftables::nftables_part;
 
 const NFT_TABLE_F_DORMANT: u32 = 1;
 const NFTA_DATA_VALUE: u16 = 1;
@@ -64,19 +66,15 @@ pub fn legacy_tables() -> Vec<String> {
     let lists = ["ip", "ip6"].map(|family| {
         fs::read_to_string(format!("/proc/net/{family}_tables_names")).unwrap_or_default()
     });
-    let mut names: Vec<_> = lists.concat().lines().map(String::from).collect();
-    names.sort();
-    names.dedup();
-    names
+    let lists = lists.concat();
+    lists.lines().map(String::from).sorted().dedup().collect()
 }
 
 impl Reader {
     fn dump<T>(&mut self, request: Nft, pick: impl Fn(Nft) -> Option<T>) -> io::Result<Vec<T>> {
         let request = NetfilterMessage::new(NetfilterHeader::new(self.family, 0, 0), request);
-        self.netlink.dump(request, |message| match message.inner {
-            NetfilterMessageInner::NfTables(message) => pick(message),
-            _ => None,
-        })
+        self.netlink
+            .dump(request, |message| pick(nftables_part(message)?))
     }
 
     fn tables(&mut self, ours: &[&str]) -> io::Result<Vec<String>> {
@@ -110,13 +108,11 @@ impl Reader {
 
     fn add_rules(&mut self, table: &str, chains: &mut [Chain]) -> io::Result<()> {
         let attributes = vec![RuleAttribute::Table(table.into())];
-        let rules = self.dump(
-            Nft::GetRule(RuleMessage { attributes }),
-            |message| match message {
-                Nft::NewRule(rule) => Some(rule.attributes),
-                _ => None,
-            },
-        )?;
+        let request = Nft::GetRule(RuleMessage { attributes });
+        let rules = self.dump(request, |message| match message {
+            Nft::NewRule(rule) => Some(rule.attributes),
+            _ => None,
+        })?;
         for attributes in rules {
             let name = attribute!(attributes, RuleAttribute::Chain);
             if let Some(chain) = chains.iter_mut().find(|chain| Some(&chain.name) == name) {
@@ -174,13 +170,12 @@ fn element(item: &ListAttribute<SetElementAttribute>) -> Option<Element> {
     let ListAttribute::Element(attributes) = item else {
         return None;
     };
-    let key = attribute!(attributes, SetElementAttribute::Key);
+    let DataAttribute::Value(key) = attribute!(attributes, SetElementAttribute::Key)? else {
+        return None;
+    };
     let flags = attribute!(attributes, SetElementAttribute::Flags).map_or(0, |f| f.bits());
     Some(Element {
-        key: match key {
-            Some(DataAttribute::Value(key)) => key.clone(),
-            _ => return None,
-        },
+        key: key.clone(),
         last_key: attribute!(attributes, SetElementAttribute::KeyEnd)
             .and_then(|nest| untyped(nest, NFTA_DATA_VALUE)),
         ends_interval: flags & libc::NFT_SET_ELEM_INTERVAL_END as u32 != 0,

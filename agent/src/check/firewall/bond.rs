@@ -1,9 +1,10 @@
 //! Finds the rules that overlook the bond's device, on which the replies to bonded flows come in.
 
-use crate::check::finding::{Finding, Severity};
-use crate::check::router::Router;
 use synrace_core::names::BOND_DEVICES;
 use synrace_linux::ruleset::{Action, Chain, Rule};
+
+use crate::check::finding::{Finding, Severity};
+use crate::check::router::Router;
 
 const DEVICE: &str = BOND_DEVICES[0];
 

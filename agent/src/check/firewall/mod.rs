@@ -10,12 +10,12 @@ use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
 use synrace_common::{Family, LinkSet};
+use synrace_core::links::Link;
+use synrace_linux::ruleset::{Action, Chain, Hook, InterfaceTest, Rule, Ruleset, Traffic};
 
 use super::finding::{Finding, Severity};
 use super::router::Router;
 use crate::install::nat_table;
-use synrace_core::links::Link;
-use synrace_linux::ruleset::{Action, Chain, Hook, InterfaceTest, Rule, Ruleset, Traffic};
 
 /// What can reach a chain.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,19 +1,13 @@
 //! Relates a firewall rule's conditions to `[[rule]]`s.
 
 use ipnet::IpNet;
-
-use crate::check::router::Router;
 use synrace_core::config::{Prefix, Protocol, Rule, Via};
 use synrace_linux::ruleset::Traffic;
-use synrace_net::{ICMP, ICMPV6, TCP, UDP};
 
-fn protocol(traffic: Traffic) -> Option<(Protocol, &'static str)> {
-    match traffic.protocol? {
-        TCP => Some((Protocol::Tcp, "tcp")),
-        UDP => Some((Protocol::Udp, "udp")),
-        ICMP | ICMPV6 => Some((Protocol::Icmp, "icmp")),
-        _ => None,
-    }
+use crate::check::router::Router;
+
+fn protocol(traffic: Traffic) -> Option<Protocol> {
+    Protocol::of(traffic.protocol?)
 }
 
 pub fn via_links(traffic: Traffic, links: &[&str]) -> Vec<String> {
@@ -35,7 +29,7 @@ fn matching(traffic: Traffic) -> Vec<String> {
         Some("[[rule]]".into()),
         traffic.source.map(|net| format!("source = \"{net}\"")),
         (traffic.destination).map(|net| format!("destination = \"{net}\"")),
-        protocol(traffic).map(|(_, name)| format!("protocol = \"{name}\"")),
+        protocol(traffic).map(|name| format!("protocol = \"{name}\"")),
         traffic.port.map(|port| format!("port = {port}")),
     ];
     lines.into_iter().flatten().collect()
@@ -61,10 +55,9 @@ fn covers(rule: &Rule, traffic: Traffic) -> bool {
     let holds = |outer: Option<Prefix>, inner: Option<IpNet>| {
         outer.is_none_or(|outer| inner.is_some_and(|inner| outer.0.contains(&inner)))
     };
-    let protocol = protocol(traffic).map(|(protocol, _)| protocol);
     holds(rule.source, traffic.source)
         && holds(rule.destination, traffic.destination)
-        && (rule.protocol.is_none() || rule.protocol == protocol)
+        && (rule.protocol.is_none() || rule.protocol == protocol(traffic))
         && (rule.port.iter()).all(|ports| traffic.port.is_some_and(|port| ports.0.contains(&port)))
         && (rule.dscp, rule.fwmark, &rule.lan) == (None, None, &None)
 }

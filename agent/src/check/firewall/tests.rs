@@ -1,8 +1,9 @@
-use super::*;
 use synrace_core::config::Config;
 use synrace_core::links;
 use synrace_linux::ruleset::{Base, Entry};
 use synrace_net::example::network;
+
+use super::*;
 
 /// `oifname NAME`, where a name without its closing NUL is a wildcard.
 fn leaving_by(name: &str, action: Action) -> Rule {
