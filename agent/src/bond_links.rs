@@ -39,11 +39,8 @@ mod tests {
         links.sort_by_key(|link| link.name.clone());
         links[1].tier = 102;
         links[3].over_quota = Some(QuotaAction::Stop);
-        let told = links_for_bond(&links, LinkSet::of(links[2].slot));
-        let facts = told.iter().map(|l| (l.ifindex, l.rank, l.addresses.len()));
-        assert_eq!(
-            facts.collect::<Vec<_>>(),
-            [(1, 1, 1), (2, 102, 0), (3, 129, 1)]
-        );
+        let links = links_for_bond(&links, LinkSet::of(links[2].slot));
+        let facts = links.iter().map(|l| (l.ifindex, l.rank, l.addresses.len()));
+        assert_eq!(Vec::from_iter(facts), [(1, 1, 1), (2, 102, 0), (3, 129, 1)]);
     }
 }

@@ -246,10 +246,8 @@ mod tests {
 
         fs::remove_file(&path).unwrap();
         save(&file, "second");
-        assert_eq!(
-            (read(&path).unwrap(), file.problem()),
-            (ledger("second"), None)
-        );
+        assert_eq!(read(&path).unwrap(), ledger("second"));
+        assert_eq!(file.problem(), None);
     }
 
     #[test]
@@ -265,9 +263,7 @@ mod tests {
 
         fs::remove_dir(path.with_added_extension("new")).unwrap();
         save(&file, "newest");
-        assert_eq!(
-            (read(&path).unwrap(), file.problem()),
-            (ledger("newest"), None)
-        );
+        assert_eq!(read(&path).unwrap(), ledger("newest"));
+        assert_eq!(file.problem(), None);
     }
 }

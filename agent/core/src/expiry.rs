@@ -108,12 +108,9 @@ mod tests {
                 last_seen: 100,
                 ..Flow::default()
             };
-            assert!(
-                !has_expired(&key, &flow, &TIMEOUTS, lease, 99),
-                "seen since `now`"
-            );
-            assert!(!has_expired(&key, &flow, &TIMEOUTS, lease, 100 + seconds));
-            assert!(has_expired(&key, &flow, &TIMEOUTS, lease, 101 + seconds));
+            let is_over = |now| has_expired(&key, &flow, &TIMEOUTS, lease, now);
+            assert!(!is_over(99), "seen since `now`");
+            assert!(!is_over(100 + seconds) && is_over(101 + seconds));
         }
     }
 

@@ -117,10 +117,11 @@ mod tests {
             }],
             ..Interface::default()
         };
-        let config = |fast_path, lan: &[&str]| Config {
-            fast_path,
-            lan: lan.iter().map(ToString::to_string).collect(),
-            ..Config::default()
+        let path = |fast_path, lan: &[&str], interface: &Interface, features| {
+            let mut config = Config::default();
+            config.lan.extend(lan.iter().map(ToString::to_string));
+            config.fast_path = fast_path;
+            choose(&config, interface, OtherPrograms::default(), features).path
         };
         let veth = Interface {
             kind: Some("veth".into()),
@@ -138,17 +139,9 @@ mod tests {
             (Xdp, Interface::default(), features(true), Tc),
             (Off, veth.clone(), features(true), Off),
         ] {
-            let choice = choose(
-                &config(wanted, &["lan"]),
-                &interface,
-                OtherPrograms::default(),
-                features,
-            );
-            assert_eq!(choice.path, expected, "{wanted:?} on {interface:?}");
+            let chosen = path(wanted, &["lan"], &interface, features);
+            assert_eq!(chosen, expected, "{wanted:?} on {interface:?}");
         }
-        assert_eq!(
-            choose(&config(Xdp, &[]), &veth, OtherPrograms::default(), None).path,
-            Off
-        );
+        assert_eq!(path(Xdp, &[], &veth, None), Off);
     }
 }

@@ -29,10 +29,8 @@ mod tests {
         let seconds =
             [0, 14_999, 50_000, 1_000_000].map(|flows| length(flows, None, now).as_secs());
         assert_eq!(seconds, [2, 2, 10, 20]);
-        assert_eq!(length(1_000_000, Some(now), now + LONGEST), SHORTEST);
-        assert_eq!(
-            length(1_000_000, Some(now), now + AFTER_FIREWALL_CHANGE),
-            LONGEST
-        );
+        let after_change = |time| length(1_000_000, Some(now), now + time);
+        assert_eq!(after_change(LONGEST), SHORTEST);
+        assert_eq!(after_change(AFTER_FIREWALL_CHANGE), LONGEST);
     }
 }

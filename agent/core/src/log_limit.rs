@@ -33,12 +33,8 @@ mod tests {
         let (mut limit, start, mut told) = (LogLimit::default(), Instant::now(), Vec::new());
         for second in 0..100 {
             let now = start + Duration::from_secs(second);
-            told.extend(
-                ["a", "b"]
-                    .into_iter()
-                    .filter(|fault| limit.admits(now, fault))
-                    .map(|fault| (second, fault)),
-            );
+            let admitted = ["a", "b"].into_iter().filter(|f| limit.admits(now, f));
+            told.extend(admitted.map(|fault| (second, fault)));
         }
         assert_eq!(told, [(0, "a"), (0, "b"), (60, "a"), (60, "b")]);
     }

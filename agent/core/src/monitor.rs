@@ -224,17 +224,11 @@ mod tests {
             let snapshot = self.verdicts.snapshot.clone();
             while self.monitor.due < end {
                 self.now = self.monitor.due;
-                for probe in self
-                    .monitor
-                    .poll(self.now, &Learned::default(), &self.verdicts)
-                    .probes
-                {
+                let poll = (self.monitor).poll(self.now, &Learned::default(), &self.verdicts);
+                for probe in poll.probes {
                     if LinkSet(working).contains(probe.slot) {
-                        (self.monitor).on_event(
-                            self.now,
-                            &Event::ProbeAnswered(probe),
-                            &snapshot.config,
-                        );
+                        let answer = Event::ProbeAnswered(probe);
+                        self.monitor.on_event(self.now, &answer, &snapshot.config);
                     }
                 }
                 self.verdicts = self.monitor.judge(snapshot.clone(), LinkSet::NONE);
@@ -265,9 +259,7 @@ mod tests {
         let mut world = World::adopting(0b01);
         assert_eq!(world.verdicts.states[0][1].0, State::Down);
         world.run(3, 0b11);
-        assert_eq!(
-            (world.verdicts.states[0][1].0, world.epochs()),
-            (State::Up, [1, 1])
-        );
+        assert_eq!(world.verdicts.states[0][1].0, State::Up);
+        assert_eq!(world.epochs(), [1, 1]);
     }
 }

@@ -152,13 +152,9 @@ mod tests {
         ];
         let text = rules.map(|keys| format!("[[rule]]\nsource = '192.0.2.1'\n{keys}\n"));
         let config: Config = toml::from_str(&text.concat()).unwrap();
-        let known = for_rules(&config.rule)
-            .into_iter()
-            .map(|rule| (rule.ports, rule.bypasses));
-        assert_eq!(
-            known.collect::<Vec<_>>(),
-            [(Some(2..=9), false), (Some(5..=5), true)]
-        );
+        let selectors = for_rules(&config.rule).into_iter();
+        let known: Vec<_> = selectors.map(|rule| (rule.ports, rule.bypasses)).collect();
+        assert_eq!(known, [(Some(2..=9), false), (Some(5..=5), true)]);
     }
 
     #[test]

@@ -87,16 +87,10 @@ mod tests {
         ] {
             let folder = interfaces.path().join(name);
             fs::create_dir_all(folder.join("device")).unwrap();
-            fs::write(
-                folder.join("uevent"),
-                format!("DEVTYPE={kind}\nIFINDEX=3\n"),
-            )
-            .unwrap();
-            symlink(
-                format!("../../drivers/{driver}"),
-                folder.join("device/driver"),
-            )
-            .unwrap();
+            let uevent = format!("DEVTYPE={kind}\nIFINDEX=3\n");
+            fs::write(folder.join("uevent"), uevent).unwrap();
+            let target = format!("../../drivers/{driver}");
+            symlink(target, folder.join("device/driver")).unwrap();
             assert_eq!(sign_of_modem(interfaces.path(), name).as_deref(), sign);
         }
     }

@@ -50,10 +50,8 @@ mod tests {
         let (config, key) = (folder.path().join("toml"), folder.path().join("key"));
         let own = key_file::create(&key)?.to_string();
         let text = format!("[hub]\nlisten = '[::]:7443'\nkey_file = {key:?}\negress = 'eth0'\n");
-        std::fs::write(
-            &config,
-            edit(text + PEER).replace("'OWN'", &format!("'{own}'")),
-        )?;
+        let text = edit(text + PEER).replace("'OWN'", &format!("'{own}'"));
+        std::fs::write(&config, text)?;
         let metrics = None;
         Options { config, metrics }.load()
     }
@@ -68,6 +66,7 @@ mod tests {
 
     #[test]
     fn each_mistake_is_named() {
+        let twice = PEER.repeat(2);
         for (old, new, complaint) in [
             ("egress", "egres", "line 4: unknown field `egres`"),
             ("[hub]", "lan = []\n[hub]", "line 1: unknown field `lan`"),
@@ -77,11 +76,7 @@ mod tests {
             ("]:7443", "]", "line 2"),
             ("/key", "/none", "synrace keygen"),
             ("11qY", "", "line 6: a key is"),
-            (
-                PEER,
-                &PEER.repeat(2),
-                "peer 2: an earlier peer has that key",
-            ),
+            (PEER, &twice, "peer 2: an earlier peer has that key"),
             (PEER, &PEER.repeat(MAX_PEERS + 1), "too many"),
             (PEER, "[[hub.peer]]\npublic_key = 'OWN'", "own key"),
             ("public_key", "name = ''\npublic_key", "empty or too long"),

@@ -155,7 +155,8 @@ fn environment(
 
 #[cfg(test)]
 mod tests {
-    use synrace_core::{config, links};
+    use synrace_core::links::discover;
+    use synrace_net::example::network;
 
     use synrace_core::snapshot::Snapshot;
 
@@ -163,30 +164,16 @@ mod tests {
 
     #[test]
     fn a_change_is_told_once_and_waits_while_the_queue_is_full() {
-        let config = config::parse("on_link_change = 'true'").unwrap();
-        let links = links::discover(
-            &config,
-            &synrace_net::example::network(2),
-            &Default::default(),
-        );
-        let snapshot = Snapshot {
-            config,
-            links,
-            ..Snapshot::default()
-        }
-        .into();
-        let verdicts = Verdicts {
-            snapshot,
-            ..Verdicts::default()
-        };
+        let (mut snapshot, mut verdicts) = (Snapshot::default(), Verdicts::default());
+        snapshot.config.on_link_change = Some("true".into());
+        snapshot.links = discover(&snapshot.config, &network(2), &snapshot.site);
+        verdicts.snapshot = snapshot.into();
         let ((jobs, mut queue), reported) = (mpsc::channel(1), BTreeMap::new());
         let mut changes = LinkChanges { reported, jobs };
         let reported = [(); 3].map(|()| {
             changes.report(&verdicts);
-            queue
-                .try_recv()
-                .map(|job| job.environment[0].1.clone())
-                .unwrap_or_default()
+            let job = queue.try_recv();
+            job.map_or(String::new(), |job| job.environment[0].1.clone())
         });
         assert_eq!(reported, ["wan2", "wan1", ""]);
     }

@@ -157,9 +157,8 @@ mod tests {
             ("192.0.2.0/24", None),
             ("example.org", None),
         ] {
-            let parsed = super::endpoint(text, 443)
-                .ok()
-                .map(|address| address.to_string());
+            let parsed = super::endpoint(text, 443).ok();
+            let parsed = parsed.map(|address| address.to_string());
             assert_eq!(parsed.as_deref(), meaning);
         }
     }

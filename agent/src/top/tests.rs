@@ -47,14 +47,8 @@ fn watched(links: u64, start: Instant) -> History {
 /// The lines that are not empty, with single spaces between their words.
 fn shown(history: &History, now: Instant, width: u16, height: u16) -> Vec<String> {
     let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
-    terminal
-        .draw(|frame| screen::draw(frame, history, now))
-        .unwrap();
-    let rows = terminal
-        .backend()
-        .buffer()
-        .content
-        .chunks(width.max(1).into());
+    let drawn = terminal.draw(|frame| screen::draw(frame, history, now));
+    let rows = drawn.unwrap().buffer.content.chunks(width.max(1).into());
     rows.map(|row| row.iter().map(|cell| cell.symbol()).collect::<String>())
         .map(|row| row.split_whitespace().collect::<Vec<_>>().join(" "))
         .filter(|row| !row.is_empty())
@@ -83,14 +77,10 @@ fn a_wide_terminal_shows_everything() {
 fn eight_links_fit_in_80_by_24() {
     let start = Instant::now();
     let lines = shown(&watched(8, start), start, 80, 24);
-    assert_eq!(
-        lines[9],
-        "wan8 up 250.0 ms ▃▄▆▇ 22% 32 8.0 Mbit/s 8.0 kbit/s"
-    );
-    assert_eq!(
-        lines[12],
-        "3s 203.0.113.1:443 123.4 *10.1 ref. - 123.4 *10.1 ref. -"
-    );
+    let last_link = "wan8 up 250.0 ms ▃▄▆▇ 22% 32 8.0 Mbit/s 8.0 kbit/s";
+    assert_eq!(lines[9], last_link);
+    let race = "3s 203.0.113.1:443 123.4 *10.1 ref. - 123.4 *10.1 ref. -";
+    assert_eq!(lines[12], race);
 }
 
 #[test]
@@ -115,10 +105,8 @@ fn a_small_terminal_keeps_what_matters_most() {
             (500, 14),
         ] {
             let lines = shown(&history, start, width, height);
-            assert_eq!(
-                lines.first().is_some_and(|line| line.starts_with('s')),
-                width > 0
-            );
+            let has_headline = lines.first().is_some_and(|line| line.starts_with('s'));
+            assert_eq!(has_headline, width > 0);
         }
     }
 }
@@ -162,9 +150,7 @@ fn a_bond_fits_in_80_columns_and_sheds_some_below() {
             "Drops: 3 queue_full",
         ]
     );
-    assert_eq!(
-        shown(&history, now, 40, 24)[6],
-        "wan1 up 20.0 ms 27.0 Mbit/s"
-    );
+    let narrow = shown(&history, now, 40, 24);
+    assert_eq!(narrow[6], "wan1 up 20.0 ms 27.0 Mbit/s");
     assert_eq!(shown(&history, now, 1, 2)[0], "s");
 }

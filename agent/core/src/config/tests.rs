@@ -42,12 +42,8 @@ fn fields_are_checked_against_each_other() {
     let before_bypass =
         |keys| format!("[[rule]]\ndscp = 46\n{keys}\n[[rule]]\nport = 25\nvia = 'bypass'");
     assert!(complaint(&before_bypass("")).starts_with("rule 1: "));
-    assert!(
-        parse(&before_bypass("port = 26"))
-            .unwrap()
-            .validate()
-            .is_ok()
-    );
+    let apart = parse(&before_bypass("port = 26")).unwrap();
+    assert!(apart.validate().is_ok());
     assert!(complaint("[[rule]]\nfallback = 'drop'").contains("add `via`"));
     assert!(complaint(&"[[rule]]\n".repeat(1024)).contains("at most 1023"));
     assert!(complaint("[[wan]]\ninterface = 'a'\ntier = 0").starts_with("\"a\": tier = 0"));
@@ -65,12 +61,8 @@ fn a_bond_is_checked_with_its_rules() {
 #[test]
 fn a_metered_link_stands_by_unless_it_has_a_tier() {
     let wans = ["", "metered = true", "tier = 3", "metered = true\ntier = 1"];
-    let config = parse(
-        &wans
-            .map(|keys| format!("[[wan]]\ninterface = 'a'\n{keys}\n"))
-            .concat(),
-    )
-    .unwrap();
+    let sections = wans.map(|keys| format!("[[wan]]\ninterface = 'a'\n{keys}\n"));
+    let config = parse(&sections.concat()).unwrap();
     let tiers: Vec<_> = config.wan.iter().map(|wan| config.tier_of(wan)).collect();
     assert_eq!(tiers, [1, 4, 3, 1]);
 }

@@ -32,9 +32,10 @@ struct World {
 }
 
 impl World {
-    fn new(rtt: Duration, limits: config::Health) -> Self {
+    /// `limits` are the keys of `[health]`.
+    fn new(rtt: Duration, limits: &str) -> Self {
         let (now, mut health) = (Instant::now(), Health::default());
-        health.configure(limits);
+        health.configure(config::parse(limits).unwrap());
         health.set_usable(now, LinkSet(0b11));
         Self {
             health,
@@ -52,7 +53,7 @@ impl World {
     }
 
     fn in_a_call(rtt: Duration) -> Self {
-        let mut world = Self::new(rtt, config::Health::default());
+        let mut world = Self::new(rtt, "");
         world.run(ms(3000));
         world
     }
@@ -74,14 +75,12 @@ impl World {
                 None => self.health.on_heard(now, slot),
             }
         }
-        let healthy = self.health.link_sets(LinkSet::NONE, &ONE_TIER).healthy;
+        let healthy = self.sets().healthy;
         if !healthy.contains(self.call_link) {
             self.call_link = healthy.slots().next().unwrap_or(self.call_link);
         }
-        if let Some(peer) = self
-            .call
-            .filter(|_| (now - self.start).as_millis().is_multiple_of(20))
-        {
+        let is_packet_due = (now - self.start).as_millis().is_multiple_of(20);
+        if let Some(peer) = self.call.filter(|_| is_packet_due) {
             self.health.on_destination(now, peer);
             self.health.on_flow_waiting(now, self.call_link);
             self.send(self.call_link, peer, None);
@@ -93,6 +92,10 @@ impl World {
                 self.send(probe.slot, probe.target, Some(probe));
             }
         }
+    }
+
+    fn sets(&self) -> LinkSets {
+        self.health.link_sets(LinkSet::NONE, &ONE_TIER)
     }
 
     fn states(&self) -> [State; 2] {
@@ -141,10 +144,7 @@ fn a_link_returns_within_3_s_or_10_s_once_it_flaps() {
         world.cut[0] = true;
         world.time_until([Down, Up]);
         world.run(ms(1000));
-        assert_eq!(
-            world.health.link_sets(LinkSet::NONE, &ONE_TIER).benched.0,
-            u8::from(least > 1)
-        );
+        assert_eq!(world.sets().benched.0, u8::from(least > 1));
         world.cut[0] = false;
         let took = world.time_until([Up, Up]).as_secs();
         assert!((least..most).contains(&took), "{took} s");
@@ -172,7 +172,7 @@ fn a_destination_that_one_link_cannot_reach_does_not_condemn_it() {
 
 #[test]
 fn races_alone_find_a_dead_link() {
-    let mut world = World::new(ms(20), config::Health::default());
+    let mut world = World::new(ms(20), "");
     world.call = None;
     (0..3).for_each(|_| world.health.on_race_won(world.now, LinkSet(0b10)));
     assert_eq!(world.time_until([Up, Down]), RELAXED_TIMEOUT);
@@ -198,14 +198,7 @@ fn an_idle_link_is_checked_while_the_lan_is_active_and_left_alone_after() {
 #[test]
 fn all_links_can_be_down_and_either_can_return() {
     for first_back in [0, 1] {
-        let targets = vec![host(8), host(9)];
-        let mut world = World::new(
-            ms(20),
-            config::Health {
-                targets,
-                ..Default::default()
-            },
-        );
+        let mut world = World::new(ms(20), "targets = ['203.0.113.8', '203.0.113.9']");
         world.run(ms(3000));
         world.cut = [true; 2];
         world.time_until([Down, Down]);
@@ -227,24 +220,13 @@ fn a_link_that_was_only_slow_is_pardoned_at_its_first_answer() {
 
 #[test]
 fn limits_degrade_a_link_until_it_is_well_within_them() {
-    let limits = config::Health {
-        max_loss_percent: Some(10),
-        max_delay_ms: Some(100),
-        ..Default::default()
-    };
-    let mut world = World::new(ms(20), limits);
+    let mut world = World::new(ms(20), "max_loss_percent = 10\nmax_delay_ms = 100");
     world.lose_every = Some(15);
     world.assert_stays([Up, Up], ms(20_000));
     world.lose_every = Some(4);
     world.time_until([Degraded, Up]);
     world.step();
-    assert_eq!(
-        (
-            world.call_link,
-            world.health.link_sets(LinkSet::NONE, &ONE_TIER).benched.0
-        ),
-        (1, 0b01)
-    );
+    assert_eq!((world.call_link, world.sets().benched.0), (1, 0b01));
     world.lose_every = Some(15);
     world.assert_stays([Degraded, Up], ms(20_000));
     world.lose_every = None;
@@ -254,26 +236,17 @@ fn limits_degrade_a_link_until_it_is_well_within_them() {
     world.time_until([Degraded, Up]);
     world.rtts[1] = ms(120);
     world.time_until([Degraded, Degraded]);
-    assert_eq!(
-        world.health.link_sets(LinkSet::NONE, &ONE_TIER).healthy.0,
-        0b11,
-        "better than nothing"
-    );
+    assert_eq!(world.sets().healthy.0, 0b11, "better than nothing");
 }
 
 #[test]
 fn a_draining_link_is_used_again_if_no_other_works() {
     let mut world = World::in_a_call(ms(20));
-    assert_eq!(
-        world.health.link_sets(LinkSet(0b10), &ONE_TIER).shunned.0,
-        0b10
-    );
+    let shunned = |world: &World| world.health.link_sets(LinkSet(0b10), &ONE_TIER).shunned;
+    assert_eq!(shunned(&world).0, 0b10);
     world.cut[0] = true;
     world.time_until([Down, Up]);
-    assert_eq!(
-        world.health.link_sets(LinkSet(0b10), &ONE_TIER).shunned.0,
-        0
-    );
+    assert_eq!(shunned(&world).0, 0);
 }
 
 #[test]
@@ -289,7 +262,7 @@ fn the_grace_time_stops_when_a_link_is_heard_again() {
 
 #[test]
 fn a_link_that_was_heard_before_it_was_asked_has_its_rtt_measured() {
-    let mut world = World::new(ms(20), config::Health::default());
+    let mut world = World::new(ms(20), "");
     world.health.on_heard(world.now, 0);
     world.run(ms(3000));
     world.cut[0] = true;
@@ -298,26 +271,21 @@ fn a_link_that_was_heard_before_it_was_asked_has_its_rtt_measured() {
 
 #[test]
 fn a_target_that_one_link_cannot_reach_does_not_degrade_it() {
-    let limits = config::Health {
-        targets: vec![host(9)],
-        max_loss_percent: Some(1),
-        ..Default::default()
-    };
-    let mut world = World::new(ms(20), limits);
+    let mut world = World::new(ms(20), "targets = ['203.0.113.9']\nmax_loss_percent = 1");
     world.unreachable.push((host(9), 0b01));
     world.assert_stays([Up, Up], ms(30_000));
 }
 
 #[test]
 fn a_flapping_link_returns_even_if_nothing_answers_pings() {
-    let mut world = World::new(ms(20), config::Health::default());
+    let mut world = World::new(ms(20), "");
     world.call = None;
     for _ in 0..3 {
         world.run(ms(100));
         (0..3).for_each(|_| world.health.on_race_won(world.now, LinkSet(0b10)));
         world.time_until([Up, Down]);
         let fell = world.now;
-        while world.health.link_sets(LinkSet::NONE, &ONE_TIER).benched.0 != 0 {
+        while !world.sets().benched.is_empty() {
             world.step();
             assert!(world.now - fell < ms(4000), "it never races again");
         }
@@ -328,12 +296,8 @@ fn a_flapping_link_returns_even_if_nothing_answers_pings() {
 
 #[test]
 fn a_standby_link_is_asked_rarely_and_still_witnesses_an_outage() {
-    let limits = config::Health {
-        max_loss_percent: Some(10),
-        ..config::Health::default()
-    };
     for is_answered in [true, false] {
-        let mut world = World::new(ms(20), limits.clone());
+        let mut world = World::new(ms(20), "max_loss_percent = 10");
         world.health.set_standby(LinkSet(0b10));
         if !is_answered {
             world.unreachable.push((host(1), 0b11));
@@ -351,23 +315,14 @@ fn a_standby_link_is_asked_rarely_and_still_witnesses_an_outage() {
 
 #[test]
 fn a_poor_link_gives_way_only_to_its_own_tier_or_a_better_one() {
-    let limits = config::Health {
-        max_delay_ms: Some(100),
-        ..config::Health::default()
-    };
-    let mut world = World::new(ms(20), limits);
+    let mut world = World::new(ms(20), "max_delay_ms = 100");
     world.rtts[0] = ms(300);
-    world.time_until([State::Degraded, State::Up]);
-    assert_eq!(
-        world.health.link_sets(LinkSet::NONE, &ONE_TIER).healthy.0,
-        0b10
-    );
+    world.time_until([Degraded, Up]);
+    assert_eq!(world.sets().healthy.0, 0b10);
     let tiers = [1, 2, 1, 1, 1, 1, 1, 1];
     let link_sets = world.health.link_sets(LinkSet::NONE, &tiers);
     assert_eq!((link_sets.healthy.0, link_sets.benched.0), (0b11, 0));
     assert_eq!(link_sets.outranking[..2], [0, 0b01].map(LinkSet));
-    assert_eq!(
-        world.health.link_sets(LinkSet(0b01), &tiers).outranking[1].0,
-        0
-    );
+    let while_draining = world.health.link_sets(LinkSet(0b01), &tiers);
+    assert_eq!(while_draining.outranking[1].0, 0);
 }

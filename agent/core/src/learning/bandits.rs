@@ -108,11 +108,7 @@ mod tests {
 
     #[test]
     fn each_tries_every_link_and_settles_on_the_best_but_keeps_looking() {
-        for algorithm in [
-            Algorithm::EPSILON_GREEDY,
-            Algorithm::UCB,
-            Algorithm::THOMPSON,
-        ] {
+        for algorithm in crate::learning::BANDITS {
             let (mut bandits, mut random) = (Bandits::default(), fastrand::Rng::with_seed(1));
             let (mut link, mut pulls) = (0, [0; MAX_LINKS]);
             for _ in 0..1000 {
@@ -124,41 +120,25 @@ mod tests {
                 };
                 let reward = [6e6, 0.0, 10e6, 2e6][link] * (0.8 + 0.4 * random.f64());
                 let (_, odds) = bandits.learn(&event, reward, LinkSet(0b1101));
-                let mut ticket = random.u32(
-                    ..LinkSet(0b1101)
-                        .slots()
-                        .map(|slot| u32::from(odds.links[slot]))
-                        .sum::<u32>(),
-                );
-                let holds_ticket = |slot: &usize| {
-                    let share = odds.links[*slot].into();
-                    ticket
-                        .checked_sub(share)
-                        .map(|rest| ticket = rest)
-                        .is_none()
-                };
-                link = LinkSet(0b1101).slots().find(holds_ticket).unwrap();
+                let mut total = 0;
+                let ends = [0, 2, 3].map(|slot| {
+                    total += u32::from(odds.links[slot]);
+                    (slot, total)
+                });
+                let ticket = random.u32(..total);
+                (link, _) = ends.into_iter().find(|(_, end)| ticket < *end).unwrap();
             }
-            assert!(
-                pulls[2] > 880 && pulls[0] > 1 && pulls[3] > 0,
-                "{algorithm:?}: {pulls:?}"
-            );
+            let has_settled = pulls[2] > 880 && pulls[0] > 1 && pulls[3] > 0;
+            assert!(has_settled, "{algorithm:?}: {pulls:?}");
         }
     }
 
     #[test]
     fn pairs_learn_apart_and_in_bounded_memory() {
-        let mut bandits = Bandits::default();
+        let (mut bandits, mut flow) = (Bandits::default(), Connection::default());
         for host in 0..3 * MAX_PAIRS.get() as u32 {
-            let lan_address = std::net::IpAddr::from(host.to_be_bytes()).into();
-            let (_, odds) = bandits.learn(
-                &Connection {
-                    lan_address,
-                    ..Connection::default()
-                },
-                1e6,
-                LinkSet(0b11),
-            );
+            flow.lan_address = std::net::IpAddr::from(host.to_be_bytes()).into();
+            let (_, odds) = bandits.learn(&flow, 1e6, LinkSet(0b11));
             assert_eq!(odds.links[..2], [1, 60_000]);
         }
         assert_eq!(bandits.pairs.len(), MAX_PAIRS.get());

@@ -59,16 +59,11 @@ impl World {
             self.tell(Event::Lost(answer(flow.on_link(link), Some(rtt))));
         }
         let all = (0..self.links.len()).collect();
-        let trial = self
-            .learning
-            .plan(self.now, self.host, all, LinkSet::NONE)
-            .trial;
-        let advice = self.learning.advise(self.now, self.host, all, trial);
+        let plan = self.learning.plan(self.now, self.host, all, LinkSet::NONE);
+        let advice = self.learning.advise(self.now, self.host, all, plan.trial);
         let winner = all.slots().min_by_key(|slot| {
-            (
-                advice.last_resorts.map(|links| links.contains(*slot)),
-                self.links[*slot].rtt + advice.handicaps[*slot],
-            )
+            let rank = advice.last_resorts.map(|links| links.contains(*slot));
+            (rank, self.links[*slot].rtt + advice.handicaps[*slot])
         });
         flow.link = winner.unwrap();
         self.tell(won(flow, 0));
@@ -148,10 +143,8 @@ fn it_leaves_a_link_that_has_slowed_and_finds_out_when_that_is_over() {
     world.links[1].mbit = 0.6;
     let after_the_drop = world.downloads(400, 2_000_000);
     assert_eq!(after_the_drop[..12], [1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
-    assert!(
-        (2..=5).contains(&count(&after_the_drop, 1)),
-        "{after_the_drop:?}"
-    );
+    let trials = count(&after_the_drop, 1);
+    assert!((2..=5).contains(&trials), "{after_the_drop:?}");
     world.links[1].mbit = 6.0;
     assert!(count(&world.downloads(200, 2_000_000)[130..], 1) > 65);
 }
@@ -170,10 +163,8 @@ fn one_unlucky_transfer_is_soon_forgiven() {
 fn a_burst_is_spread_by_capacity() {
     let mut world = World::new(&[link(10, 10.0), link(20, 40.0)]);
     let burst = |world: &mut World| (0..50).map(|_| world.connect().link).collect::<Vec<_>>();
-    assert!(
-        (24..=27).contains(&count(&burst(&mut world), 0)),
-        "nothing is known yet"
-    );
+    let on_first = count(&burst(&mut world), 0);
+    assert!((24..=27).contains(&on_first), "nothing is known yet");
     world.now += ms(5000);
     world.downloads(4, 5_000_000);
     assert!((9..=11).contains(&count(&burst(&mut world), 0)));
@@ -205,21 +196,11 @@ fn a_slow_host_or_an_idle_connection_says_nothing_against_a_link() {
 #[test]
 fn a_link_that_carries_nothing_is_demoted_retried_and_restored() {
     for most_bytes in [0, 300] {
-        let mut world = World::new(&[
-            Link {
-                most_bytes,
-                ..link(2, 100.0)
-            },
-            link(30, 100.0),
-        ]);
+        let mut world = World::new(&[link(2, 100.0), link(30, 100.0)]);
+        world.links[0].most_bytes = most_bytes;
         assert_eq!(world.downloads(10, 20_000), [0, 0, 1, 1, 0, 1, 1, 1, 1, 1]);
-        assert!(
-            world
-                .learning
-                .why_demoted(world.now, 0)
-                .unwrap()
-                .contains("no data")
-        );
+        let reason = world.learning.why_demoted(world.now, 0).unwrap();
+        assert!(reason.contains("no data"), "{reason}");
         world.now += ms(10_000);
         assert_eq!(world.downloads(3, 20_000), [0, 1, 1]);
         world.links[0].most_bytes = u32::MAX;
@@ -245,16 +226,10 @@ fn hosts_that_say_little_demote_nothing() {
         &[100, 100, 100, 50_000, 100, 50_000],
     ] {
         let mut world = World::new(&[link(10, 100.0), link(30, 100.0)]);
-        let links: Vec<_> = pattern
-            .iter()
-            .cycle()
-            .take(100)
-            .map(|bytes| world.download(*bytes))
-            .collect();
-        assert!(
-            count(&links, 1) <= 2 && world.learning.demoted(world.now).is_empty(),
-            "{links:?}"
-        );
+        let sizes = pattern.iter().cycle().take(100);
+        let links: Vec<_> = sizes.map(|bytes| world.download(*bytes)).collect();
+        assert!(count(&links, 1) <= 2, "{links:?}");
+        assert_eq!(world.learning.demoted(world.now), LinkSet::NONE);
     }
 }
 
@@ -282,11 +257,8 @@ fn a_bandit_gives_up_a_link_that_refuses_or_ignores_the_host() {
         for event in [won(flow, 0b01), finished, failure] {
             learning.on_event(now, &event, &site);
         }
-        let odds: Vec<_> = learning
-            .take_new_odds()
-            .iter()
-            .map(|(_, odds)| odds.links[1] / 100)
-            .collect();
+        let updates = learning.take_new_odds().into_iter();
+        let odds: Vec<_> = updates.map(|(_, odds)| odds.links[1] / 100).collect();
         assert_eq!(odds, [600, 30]);
     }
 }
@@ -305,11 +277,8 @@ fn only_a_host_that_serves_files_loses_its_soft_affinity() {
     for (bytes, is_overruled) in [(5000, false), (1_000_000, true)] {
         let mut world = World::new(&[link(40, 100.0), link(46, 100.0)]);
         world.downloads(3, bytes);
-        let mut plan = |favourite| {
-            world
-                .learning
-                .plan(world.now, world.host, LinkSet(0b11), LinkSet(favourite))
-        };
+        let (now, host, both) = (world.now, world.host, LinkSet(0b11));
+        let mut plan = |remembered| world.learning.plan(now, host, both, LinkSet(remembered));
         assert!(!plan(0b01).overrules_soft_affinity);
         assert_eq!(plan(0b10).overrules_soft_affinity, is_overruled);
     }

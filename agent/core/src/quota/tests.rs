@@ -124,10 +124,8 @@ fn what_passes_without_the_agent_is_counted_once() {
 fn a_power_cut_loses_under_a_hundredth_of_the_quota_or_an_hour() {
     let mut router = Router::on("2027-03-10", 0);
     for seconds in 1..30 {
-        let used = (0..seconds)
-            .map(|_| router.pass(SECOND, 1700))
-            .max()
-            .unwrap();
+        let counts = (0..seconds).map(|_| router.pass(SECOND, 1700));
+        let used = counts.max().unwrap();
         assert!(used - router.lose_power_until("2027-03-11") < 10_000);
     }
     let used = router.pass(HOUR, 1);

@@ -272,17 +272,12 @@ mod tests {
     fn a_win_makes_losers_of_the_held_answers_and_a_flood_is_not_held() {
         let (mut held, now, site) = (HeadStarts::default(), Instant::now(), verdicts(3, "").site);
         let passed = (0..3 * MAX_RACES as u32).filter_map(|client_isn| {
-            let id = held
-                .hold(now, &answer(client_isn, 0, 10), NONE, &[])
-                .latest
-                .connection
-                .id;
-            held.judge(now, id, &site, first_is_handicapped)
+            let first = answer(client_isn, 0, 10);
+            held.hold(now, &first, NONE, &[]);
+            held.judge(now, first.connection.id, &site, first_is_handicapped)
         });
-        assert_eq!(
-            (passed.count(), held.deadlines.len()),
-            (2 * MAX_RACES, MAX_RACES)
-        );
+        assert_eq!(passed.count(), 2 * MAX_RACES);
+        assert_eq!(held.deadlines.len(), MAX_RACES);
         assert_eq!(held.on_win(&answer(0, 1, 20).connection), LinkSet::of(0));
         assert_eq!(held.races.len(), MAX_RACES - 1);
     }
@@ -296,10 +291,8 @@ mod tests {
             last_resorts: [LinkSet::of(0), NONE],
         };
         let race = held.hold(Instant::now(), &answer(0, 0, 10), NONE, &[]);
-        assert_eq!(
-            race.handicaps(&verdicts, advice)[..3],
-            [9500, 9000, 10_000].map(ms)
-        );
+        let handicaps = race.handicaps(&verdicts, advice);
+        assert_eq!(handicaps[..3], [9500, 9000, 10_000].map(ms));
     }
 
     #[test]

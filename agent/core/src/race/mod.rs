@@ -182,12 +182,9 @@ mod tests {
     fn take_resets(races: &mut Races) -> Vec<(usize, Vec<u8>)> {
         let mut sent = Vec::new();
         races.resets.flush(|_, slot, packets| {
-            sent.extend(
-                packets
-                    .clone()
-                    .map(|packet| (slot, packet[24..28].to_vec())),
-            );
-            packets.len()
+            let count = packets.len();
+            sent.extend(packets.map(|packet| (slot, packet[24..28].to_vec())));
+            count
         });
         sent
     }

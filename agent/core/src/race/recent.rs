@@ -103,10 +103,8 @@ mod tests {
             panic!("these were one race");
         };
         assert_eq!(race.rtts[..3], [Some(ms(30)), Some(ms(9)), None]);
-        assert_eq!(
-            (race.winner, race.answered.0, race.refused.0),
-            (Some(1), 0b11, 0b100)
-        );
+        assert_eq!(race.winner, Some(1));
+        assert_eq!((race.answered.0, race.refused.0), (0b11, 0b100));
     }
 
     #[test]

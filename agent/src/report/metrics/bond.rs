@@ -55,10 +55,8 @@ mod tests {
 
     #[test]
     fn each_subtunnel_has_its_series_and_a_peers_text_stays_in_its_label() {
-        let text = page(&bond("a\"}\nb"), |root| {
-            add(&root.by("peer", |bond| [("K", bond)]))
-        })
-        .unwrap();
+        let bond = bond("a\"}\nb");
+        let text = page(&bond, |root| add(&root.by("peer", |bond| [("K", bond)]))).unwrap();
         for line in [
             r#"synrace_bond_up{peer="K"} 1"#,
             r#"synrace_bond_drops_total{peer="K",reason="queue_full"} 3"#,
