@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{CommandFactory, Parser, Subcommand};
 use serde::Serialize;
 
@@ -13,8 +13,8 @@ use crate::config::{self, Options, key_file};
 use crate::folders::Folders;
 use crate::report::explanation::Question;
 use crate::report::text::printable;
-use crate::serve::client::{self, StatusOf};
-use crate::serve::protocol::Request;
+use crate::serve::client;
+use crate::serve::protocol::{Reply, Request};
 use crate::{check, control, hub, install, log, manuals, measure, preflight, report, top};
 
 /// Sends each new connection over the Internet link that answers first
@@ -116,15 +116,16 @@ fn execute(command: Command, folders: &Folders) -> Result<()> {
             control::run(&options, folders)?;
         }
         Command::Hub(options) => hub::run(&options, folders)?,
-        Command::Status { json } => match client::status(folders)? {
-            StatusOf::Hub(status) => print(&mut out, &status, json)?,
-            StatusOf::Router(status) => {
+        Command::Status { json } => match client::ask(folders, &Request::Status)? {
+            Reply::HubStatus(status) => print(&mut out, &status, json)?,
+            Reply::Status(status) => {
                 print(&mut out, &status, json)?;
                 ensure!(
                     status.attached,
                     "the agent is running but is attached to no link; its log says why"
                 );
             }
+            _ => bail!(client::WRONG_ANSWER),
         },
         Command::Flows { json } => {
             hub::require_absence("flows")?;

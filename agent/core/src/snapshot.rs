@@ -1,5 +1,6 @@
 //! What the two threads tell each other.
 
+use std::iter::zip;
 use std::sync::Arc;
 
 use synrace_common::{Family, Flow, FlowKey, LinkSet, MAX_LINKS, Site};
@@ -79,13 +80,12 @@ impl Verdicts {
     /// Whether flows may have to end that could stay under the `earlier` verdicts.
     pub fn ends_more_flows_than(&self, earlier: &Self) -> bool {
         let epochs = |site: &Site| site.links.map(|link| link.uplinks.map(|up| up.epoch));
-        let now = self.failback.as_flattened();
-        let then = earlier.failback.as_flattened();
+        let mut pairs = zip(
+            self.failback.as_flattened(),
+            earlier.failback.as_flattened(),
+        );
         epochs(&self.site) != epochs(&earlier.site)
-            || now
-                .iter()
-                .zip(then)
-                .any(|(now, then)| now.intersects(!*then))
+            || pairs.any(|(now, then)| now.intersects(!*then))
     }
 }
 

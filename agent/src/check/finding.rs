@@ -4,7 +4,8 @@ use std::fmt;
 
 use crate::report::text::printable;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Severity {
     /// `run` would fail, or the LAN would be offline.
     Error,
@@ -46,12 +47,7 @@ impl Finding {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let label = match self.severity {
-            Severity::Error => "error:",
-            Severity::Warning => "warning:",
-            Severity::Note => "note:",
-            Severity::Ok => "ok:",
-        };
+        let label = format!("{}:", self.severity);
         writeln!(f, "{label:9}{}", printable(&self.text))?;
         (self.snippet.iter()).try_for_each(|line| writeln!(f, "{:11}{}", "", printable(line)))
     }

@@ -77,13 +77,10 @@ fn wanted(family: Family, exceptions: &Exceptions) -> Vec<RuleMessage> {
         rule.attributes.extend_from_slice(attributes);
         rule
     };
+    let specific_routes = [Table(MAIN_TABLE), SuppressPrefixLen(0)];
     let steer = |matching: &RuleMessage| {
         [
-            with(
-                matching,
-                ToTable,
-                &[Table(MAIN_TABLE), SuppressPrefixLen(0)],
-            ),
+            with(matching, ToTable, &specific_routes),
             with(matching, ToTable, &[Table(ROUTING_TABLE)]),
         ]
     };

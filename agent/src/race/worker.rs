@@ -83,10 +83,8 @@ impl Worker {
             if has_snapshot && !self.turn_and_wait(&woken) {
                 continue;
             }
-            let command = woken
-                .read_exact(&mut [0])
-                .ok()
-                .and_then(|()| commands.try_recv().ok());
+            let byte = woken.read_exact(&mut [0]).ok();
+            let command = byte.and_then(|()| commands.try_recv().ok());
             let now = Instant::now();
             // A reply fails only if the control thread has given up.
             match command.unwrap_or(Command::Stop) {
@@ -112,11 +110,8 @@ impl Worker {
         let is_busy = self.read_events() >= least;
         self.do_what_is_due();
         let now = Instant::now();
-        let deadlines = self
-            .races
-            .due()
-            .into_iter()
-            .chain(is_busy.then(|| now + BATCH_DELAY));
+        let batch_due = is_busy.then(|| now + BATCH_DELAY);
+        let deadlines = self.races.due().into_iter().chain(batch_due);
         let due = deadlines.fold(self.heartbeat.due.min(self.monitor.due), Instant::min);
         let mut sources =
             [woken.as_fd(), self.events.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));

@@ -10,10 +10,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::protocol::{Overview, Reply, Request};
 use crate::folders::Folders;
 use crate::report::explanation::{Explanation, Question};
-use crate::report::hub::HubStatus;
-use crate::report::status::Status;
 
-const WRONG_ANSWER: &str = "the agent answers another question; restart it";
+pub const WRONG_ANSWER: &str = "the agent answers another question; restart it";
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A reload that resizes the table loads every program again, which is slow on a small router.
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(120);
@@ -48,19 +46,6 @@ pub fn ask(folders: &Folders, request: &Request) -> Result<Reply> {
     match exchange(stream, request).context("the agent does not answer; restart it")? {
         Reply::Failed(cause) => Err(anyhow!(cause)),
         reply => Ok(reply),
-    }
-}
-
-pub enum StatusOf {
-    Router(Box<Status>),
-    Hub(Box<HubStatus>),
-}
-
-pub fn status(folders: &Folders) -> Result<StatusOf> {
-    match ask(folders, &Request::Status)? {
-        Reply::Status(status) => Ok(StatusOf::Router(status)),
-        Reply::HubStatus(status) => Ok(StatusOf::Hub(status)),
-        _ => bail!(WRONG_ANSWER),
     }
 }
 

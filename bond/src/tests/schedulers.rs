@@ -185,11 +185,7 @@ fn a_thin_third_link_is_not_left_idle() {
 
 #[test]
 fn a_video_does_not_push_a_download_off_the_best_link() {
-    let flows = overload(
-        Scheduler::Htmt,
-        Down,
-        &[wan(9, 20), wan(6, 60)],
-        &[10.0, 0.5],
-    );
+    let links = [wan(9, 20), wan(6, 60)];
+    let flows = overload(Scheduler::Htmt, Down, &links, &[10.0, 0.5]);
     assert!(flows[0].megabits(RUN) > 7.5, "{}", flows[0].megabits(RUN));
 }

@@ -247,10 +247,8 @@ fn a_peer_that_ignores_its_credit_loses_the_stream() {
     let (offset, bytes) = (STREAM_CREDIT, "x".into());
     (sim.router.peer.session).send_control(Frame::Stream(0, Message::Chunk { offset, bytes }));
     applications.run(&mut sim);
-    assert_eq!(
-        applications.pairs[0].server.closed,
-        Some(PumpStatus::Broken)
-    );
+    let server = &applications.pairs[0].server;
+    assert_eq!(server.closed, Some(PumpStatus::Broken));
     assert_eq!(sim.report(Down).drops["unexpected_frame"], 1);
 }
 

@@ -1,13 +1,10 @@
 //! Two links in simulated time, with a call on the first healthy one.
 
 use super::*;
+use crate::race::examples::ms;
 
 const STEP: Duration = Duration::from_millis(5);
 const ONE_TIER: [u32; MAX_LINKS] = [1; MAX_LINKS];
-
-fn ms(count: u64) -> Duration {
-    Duration::from_millis(count)
-}
 
 fn host(number: u8) -> IpAddr {
     [203, 0, 113, number].into()

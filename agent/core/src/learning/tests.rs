@@ -6,10 +6,7 @@ use std::time::Duration;
 use synrace_common::Answer;
 
 use super::*;
-
-fn ms(count: u64) -> Duration {
-    Duration::from_millis(count)
-}
+use crate::race::examples::ms;
 
 #[derive(Clone, Copy)]
 struct Link {

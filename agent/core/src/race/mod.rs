@@ -2,7 +2,7 @@
 
 mod early_fragments;
 #[cfg(test)]
-mod examples;
+pub(crate) mod examples;
 mod head_starts;
 mod losers;
 pub mod recent;

@@ -41,16 +41,6 @@ pub struct Rule {
     pub(super) reason: Option<&'static str>,
 }
 
-impl Rule {
-    /// Two rules that let only replies and errors pass, out of the packets that `traffic` matches.
-    pub fn only_replies(traffic: impl Fn() -> Self) -> [Self; 2] {
-        [
-            traffic().in_states(ESTABLISHED | RELATED).accept(),
-            traffic().drop("not_a_reply"),
-        ]
-    }
-}
-
 fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(v4) => v4.octets().into(),
@@ -123,6 +113,14 @@ impl Rule {
 
 /// Actions.
 impl Rule {
+    /// Two rules that let only replies and errors pass, out of the packets that `traffic` matches.
+    pub fn only_replies(traffic: impl Fn() -> Self) -> [Self; 2] {
+        [
+            traffic().in_states(ESTABLISHED | RELATED).accept(),
+            traffic().drop("not_a_reply"),
+        ]
+    }
+
     pub fn accept(self) -> Self {
         self.verdict(libc::NF_ACCEPT)
     }

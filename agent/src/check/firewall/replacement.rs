@@ -1,6 +1,7 @@
 //! Relates a firewall rule's conditions to `[[rule]]`s.
 
 use ipnet::IpNet;
+use itertools::chain;
 use synrace_core::config::{Prefix, Protocol, Rule, Via};
 use synrace_linux::ruleset::Traffic;
 
@@ -11,34 +12,26 @@ fn protocol(traffic: Traffic) -> Option<Protocol> {
 }
 
 pub fn via_links(traffic: Traffic, links: &[&str]) -> Vec<String> {
-    let mut lines = matching(traffic);
-    lines.extend([format!("via = {links:?}"), "fallback = \"drop\"".into()]);
-    lines.extend(caveat(traffic));
-    lines
+    let action = vec![format!("via = {links:?}"), "fallback = \"drop\"".into()];
+    snippet(traffic, action)
 }
 
 pub fn bypass(traffic: Traffic) -> Vec<String> {
-    let mut lines = matching(traffic);
-    lines.push("via = \"bypass\"".into());
-    lines.extend(caveat(traffic));
-    lines
+    snippet(traffic, vec!["via = \"bypass\"".into()])
 }
 
-fn matching(traffic: Traffic) -> Vec<String> {
-    let lines = [
+fn snippet(traffic: Traffic, action: Vec<String>) -> Vec<String> {
+    let conditions = [
         Some("[[rule]]".into()),
         traffic.source.map(|net| format!("source = \"{net}\"")),
         (traffic.destination).map(|net| format!("destination = \"{net}\"")),
         protocol(traffic).map(|name| format!("protocol = \"{name}\"")),
         traffic.port.map(|port| format!("port = {port}")),
     ];
-    lines.into_iter().flatten().collect()
-}
-
-fn caveat(traffic: Traffic) -> Option<String> {
     let lost_protocol = traffic.protocol.is_some() && protocol(traffic).is_none();
-    (traffic.is_narrower || lost_protocol)
-        .then(|| "# The firewall's rule has further conditions: narrow this one to suit.".into())
+    let caveat = (traffic.is_narrower || lost_protocol)
+        .then(|| "# The firewall's rule has further conditions: narrow this one to suit.".into());
+    chain!(conditions.into_iter().flatten(), action, caveat).collect()
 }
 
 /// The kernel routes it as it did before, so the firewall sees the truth.
