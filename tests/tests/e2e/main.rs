@@ -5,6 +5,7 @@ mod affinity;
 mod algorithms;
 mod bad_input;
 mod bond;
+mod busy_control;
 mod check;
 mod datagrams;
 mod down;
