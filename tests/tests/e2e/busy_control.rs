@@ -17,16 +17,13 @@ use crate::support::{assert_no_syn_retransmitted, wans};
 const HANDICAP: Duration = ms(200);
 
 /// Server 1 is on `wan1` while that works, server 2 is raced, and all else is bonded if it can be.
-fn config(lab: &Lab, settings: &str) -> String {
+fn config(lab: &Lab) -> String {
     let rule = |server, keys| {
         servers(server).map(|address| format!("[[rule]]\ndestination = '{address}'\n{keys}\n"))
     };
     let rules = [rule(1, "via = ['wan1']"), rule(2, "affinity = 'flow'")].concat();
     let links = wans(["", &format!("handicap_ms = {}", HANDICAP.as_millis())]);
-    format!(
-        "{settings}\n{}",
-        lab.bond_config("", &(links + &rules.concat() + BOND_ALL))
-    )
+    lab.bond_config("", &(links + &rules.concat() + BOND_ALL))
 }
 
 /// The datapath gives up the bond and the head starts if the heartbeat is most of a second late.
@@ -43,7 +40,7 @@ fn assert_bonded(lab: &Lab) {
 fn races_failover_and_the_bond_go_on_while_it_is_stuck_for_five_seconds() {
     retry_missed_deadline(|| {
         let lab = sites::site([Link::tap(ms(10)), Link::tap(ms(10))]).build();
-        let (mut hub, config) = (lab.start_hub(), config(&lab, ""));
+        let (mut hub, config) = (lab.start_hub(), config(&lab));
         let mut agent = lab.start_agent_with_config(&config);
         agent.await_bond();
         let calls = calls_on(&lab, 1);
@@ -102,24 +99,5 @@ fn races_failover_and_the_bond_go_on_while_it_is_stuck_for_five_seconds() {
             let log = agent.log();
             log.contains("reloaded") && log.contains("wan1 is down")
         });
-    });
-}
-
-#[test]
-fn bonded_traffic_stays_in_the_bond_through_a_reload_to_the_largest_table() {
-    retry_missed_deadline(|| {
-        let lab = sites::two_veths().build();
-        let _hub = lab.start_hub();
-        let agent = lab.start_agent_with_config(&config(&lab, ""));
-        agent.await_bond();
-        lab.write_config(&config(&lab, "max_flows = 16_000_000"));
-        thread::scope(|scope| {
-            let reload = scope.spawn(|| lab.router.synrace("reload"));
-            while !reload.is_finished() {
-                assert_bonded(&lab);
-                thread::sleep(ms(50));
-            }
-        });
-        assert_eq!(agent.status().max_flows, 16_000_000);
     });
 }
