@@ -1,6 +1,7 @@
 //! Downloads by the real curl, with every byte checked.
 
 use std::net::SocketAddr;
+use std::process::Command;
 use std::time::Duration;
 
 use crate::http::PEER_HEADER;
@@ -36,27 +37,25 @@ impl Lab {
         length: usize,
         options: &str,
     ) -> Result<Download, String> {
-        let output = host
-            .command("curl")
-            .args([
-                "--disable",
-                "--silent",
-                "--show-error",
-                "--include",
-                "--globoff",
-                "--noproxy",
-                "*",
-            ])
-            .args(["--max-time", &patience().as_secs().to_string()])
-            .args(["--write-out", "%{stderr}%{time_connect} %{time_total}"])
-            .args(options.split_whitespace())
-            .arg(format!(
-                "http://{}/{length}",
-                SocketAddr::new(addresses::server(family), 80)
-            ))
-            .env("LC_ALL", "C")
-            .output()
-            .expect("start curl");
+        let mut curl = Command::new("curl");
+        curl.args([
+            "--disable",
+            "--silent",
+            "--show-error",
+            "--include",
+            "--globoff",
+            "--noproxy",
+            "*",
+        ])
+        .args(["--max-time", &patience().as_secs().to_string()])
+        .args(["--write-out", "%{stderr}%{time_connect} %{time_total}"])
+        .args(options.split_whitespace())
+        .arg(format!(
+            "http://{}/{length}",
+            SocketAddr::new(addresses::server(family), 80)
+        ))
+        .env("LC_ALL", "C");
+        let output = host.enter(|| curl.output()).expect("start curl");
         let report = String::from_utf8_lossy(&output.stderr);
         if !output.status.success() {
             return Err(report.lines().next().unwrap_or_default().to_owned());

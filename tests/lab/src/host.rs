@@ -87,7 +87,8 @@ impl Host {
         })
     }
 
-    /// A command that will run on this host, in `/`.
+    /// A command that will run on this host, in `/`. Starting it forks the whole test process, which
+    /// is slow, so commands that run often are started inside [`Host::enter`] instead.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let namespaces = Arc::clone(&self.0);
         let mut command = Command::new(program);
@@ -124,7 +125,8 @@ impl Host {
     /// Starts a command line in the background.
     #[track_caller]
     pub fn spawn(&self, line: &str) -> Process {
-        Process::start(&mut self.parse(line))
+        let (program, arguments) = split(line);
+        Process::start(self.command(program).args(arguments))
     }
 
     /// Runs `ip` commands, one a line, without the leading `ip`.
@@ -202,22 +204,16 @@ impl Host {
         ));
     }
 
-    fn parse(&self, line: &str) -> Command {
-        let mut words = line.split_whitespace();
-        let mut command = self.command(words.next().expect("a command line names a program"));
-        command.args(words);
-        command
-    }
-
     #[track_caller]
     fn execute(&self, line: &str, input: &str) -> Outcome {
-        let mut command = self.parse(line);
+        let (program, arguments) = split(line);
+        let mut command = Command::new(program);
         command
+            .args(arguments)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let mut child = command
-            .spawn()
+        let mut child = (self.enter(|| command.spawn()))
             .unwrap_or_else(|error| panic!("cannot start `{line}`: {error}"));
         let mut stdin = child.stdin.take().expect("stdin is piped");
         thread::scope(|scope| {
@@ -229,6 +225,11 @@ impl Host {
                 .into()
         })
     }
+}
+
+fn split(line: &str) -> (&str, impl Iterator<Item = &str>) {
+    let mut words = line.split_whitespace();
+    (words.next().expect("a command line names a program"), words)
 }
 
 fn sysctl_path(key: &str) -> String {

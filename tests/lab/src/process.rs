@@ -45,14 +45,25 @@ pub struct Process {
 impl Process {
     #[track_caller]
     pub fn start(command: &mut Command) -> Process {
+        // SAFETY: the closure makes one system call and allocates nothing.
+        unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
+        Process::spawn(command)
+    }
+
+    /// Runs a command that ends by itself, and kills it if it does not.
+    #[track_caller]
+    pub fn run(command: &mut Command) -> Outcome {
+        Process::spawn(command).wait()
+    }
+
+    #[track_caller]
+    fn spawn(command: &mut Command) -> Process {
         // Files rather than pipes: nobody has to drain them for the child to go on.
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().expect("create a log file"));
         command
             .stdin(Stdio::null())
             .stdout(stdout.reopen().expect("open the log file"))
             .stderr(stderr.reopen().expect("open the log file"));
-        // SAFETY: the closure makes one system call and allocates nothing.
-        unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
         match command.spawn() {
             Ok(child) => Process {
                 child,

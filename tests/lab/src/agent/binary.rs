@@ -1,6 +1,7 @@
 //! Finds the `synrace` binary, and runs its commands.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::{Host, Outcome, Process};
 
@@ -27,22 +28,15 @@ impl Host {
     /// Runs `synrace` with `arguments`, split at white space, to its end.
     #[track_caller]
     pub fn synrace(&self, arguments: &str) -> Outcome {
-        start(self, arguments).wait()
+        let mut command = Command::new(binary_of(self));
+        command.args(STATE_DIR).args(arguments.split_whitespace());
+        self.enter(|| Process::run(&mut command))
     }
 
     /// Were we to write the copy, another test's fork could hold it open and keep it from running.
     #[track_caller]
     pub fn copy_synrace_to(&self, path: &str) {
-        let copied = Process::start(self.command("cp").arg(binary()).arg(path)).wait();
+        let copied = Process::run(self.command("cp").arg(binary()).arg(path));
         assert!(copied.succeeded(), "{}", copied.stderr);
     }
-}
-
-#[track_caller]
-fn start(host: &Host, arguments: &str) -> Process {
-    Process::start(
-        host.command(binary_of(host))
-            .args(STATE_DIR)
-            .args(arguments.split_whitespace()),
-    )
 }

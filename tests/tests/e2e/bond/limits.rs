@@ -58,7 +58,7 @@ fn ears(host: &Host) -> impl Fn() + use<'_> {
     }
 }
 
-fn stand_in(lab: &Lab, family: Family) -> IpAddr {
+fn mapped_address(lab: &Lab, family: Family) -> IpAddr {
     let mut capture = Capture::start(lab.hub(), "synrace-hub");
     let call = Call::open(lab, family);
     let mut packets = capture.packets().iter();
@@ -125,7 +125,7 @@ fn assert_only_the_internet_is_reached(keys: &str) {
         forbidden.extend([
             addresses::hub(family),
             behind_the_hub(family, 1),
-            stand_in(&other, family),
+            mapped_address(&other, family),
         ]);
     }
     let streams_to_refuse = if keys == PROXY {
@@ -149,15 +149,15 @@ fn assert_only_the_internet_is_reached(keys: &str) {
         wait_until("it to leave by the egress", || {
             egress.count(|packet| packet.destination.ip() == host) >= 2
         });
-        // Nor is a stand-in of use to the hub's neighbours, or to its own programs.
-        let stand_in = stand_in(&other, family);
+        // Nor is a mapped address of use to the hub's neighbours, or to its own programs.
+        let mapped_address = mapped_address(&other, family);
         (lab.server).ip(&format!(
-            "route add {stand_in} via {}\n",
+            "route add {mapped_address} via {}\n",
             addresses::hub(family)
         ));
         for host in [&lab.server, lab.hub()] {
             let before = hub.status().drops["not_a_reply"];
-            let _refused = udp(host, (family.any(), 0)).send_to(b"hi", (stand_in, PORT));
+            let _refused = udp(host, (family.any(), 0)).send_to(b"hi", (mapped_address, PORT));
             wait_until("a drop", || hub.status().drops["not_a_reply"] > before);
         }
     }
@@ -199,7 +199,10 @@ fn a_peer_takes_no_port_of_the_hubs_and_the_hub_cannot_call_into_a_lan() {
 
     let (assert_deaf, injector) = (ears(lab.client()), Injector::new(lab.hub(), "synrace-hub"));
     for family in Family::BOTH {
-        let (host, before) = (stand_in(&lab, family), agent.bond().drops["not_a_reply"]);
+        let (host, before) = (
+            mapped_address(&lab, family),
+            agent.bond().drops["not_a_reply"],
+        );
         injector.knock((addresses::server(family), 9).into(), (host, PORT).into());
         wait_until("the router to drop both", || {
             agent.bond().drops["not_a_reply"] >= before + 2
