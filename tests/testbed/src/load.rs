@@ -55,7 +55,7 @@ impl CpuMeter {
     }
 }
 
-/// The kernel times idleness exactly, but only samples work, and so misses short wake-ups.
+/// The kernel only samples work, and so misses short wake-ups. Most kernels time idleness exactly.
 fn idle_seconds_per_core() -> Result<f64> {
     const TICKS_PER_SECOND: f64 = 100.0;
     let table = fs::read_to_string("/proc/stat")?;
