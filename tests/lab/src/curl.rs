@@ -55,7 +55,7 @@ impl Lab {
             SocketAddr::new(addresses::server(family), 80)
         ))
         .env("LC_ALL", "C");
-        let output = host.enter(|| curl.output()).expect("start curl");
+        let output = host.launch(|| curl.output()).expect("start curl");
         let report = String::from_utf8_lossy(&output.stderr);
         if !output.status.success() {
             return Err(report.lines().next().unwrap_or_default().to_owned());

@@ -13,6 +13,7 @@ use std::thread;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::signal::{SigSet, Signal};
 
 use crate::{Outcome, Process};
 
@@ -34,6 +35,12 @@ impl Namespaces {
         unshare(CloneFlags::CLONE_FS)?;
         setns(&self.mounts, CloneFlags::CLONE_NEWNS)?;
         setns(&self.network, CloneFlags::CLONE_NEWNET)
+    }
+
+    /// A program would inherit the signal mask that `on_own_thread` sets.
+    fn join_to_start_a_program(&self) -> nix::Result<()> {
+        SigSet::from(Signal::SIGCHLD).thread_unblock()?;
+        self.join()
     }
 }
 
@@ -87,13 +94,20 @@ impl Host {
         })
     }
 
-    /// A command that will run on this host, in `/`. Starting it forks the whole test process, which
-    /// is slow, so commands that run often are started inside [`Host::enter`] instead.
+    /// Runs `start`, whose plain `Command` then runs on this host without a fork of the test process.
+    pub(crate) fn launch<T: Send>(&self, start: impl FnOnce() -> T + Send) -> T {
+        on_own_thread(|| {
+            self.0.join_to_start_a_program().expect("enter the host");
+            start()
+        })
+    }
+
+    /// A command that will run on this host, in `/`. It costs a fork, so `run` is quicker.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let namespaces = Arc::clone(&self.0);
         let mut command = Command::new(program);
-        // SAFETY: `join` only makes system calls and allocates nothing.
-        unsafe { command.pre_exec(move || Ok(namespaces.join()?)) };
+        // SAFETY: the closure only makes system calls and allocates nothing.
+        unsafe { command.pre_exec(move || Ok(namespaces.join_to_start_a_program()?)) };
         command
     }
 
@@ -213,7 +227,7 @@ impl Host {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let mut child = (self.enter(|| command.spawn()))
+        let mut child = (self.launch(|| command.spawn()))
             .unwrap_or_else(|error| panic!("cannot start `{line}`: {error}"));
         let mut stdin = child.stdin.take().expect("stdin is piped");
         thread::scope(|scope| {
@@ -258,5 +272,8 @@ fn mount_private_folders() -> nix::Result<()> {
 
 /// Namespaces belong to a thread, so a throwaway one leaves the caller's untouched.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    // A child that ends while `posix_spawn` blocks signals has its SIGCHLD sent to any other thread,
+    // where a read with a timeout would fail with EINTR. So threads that use the lab refuse it.
+    (SigSet::from(Signal::SIGCHLD).thread_block()).expect("block SIGCHLD");
     thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| resume_unwind(panic))
 }

@@ -290,3 +290,17 @@ fn two_sites_reach_one_hub_by_every_link() {
         assert_eq!(download.unwrap().wan, synrace_lab::BY_HUB);
     }
 }
+
+#[test]
+fn sigchld_cannot_interrupt_a_test_but_reaches_its_programs() {
+    let blocks_sigchld = |status: &str| {
+        let mask = status.lines().find_map(|row| row.strip_prefix("SigBlk:\t"));
+        u64::from_str_radix(mask.unwrap(), 16).unwrap() & (1 << (libc::SIGCHLD - 1)) != 0
+    };
+    let host = Host::new("host");
+    let own = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+    assert!(blocks_sigchld(&own));
+    let cat = "cat /proc/self/status";
+    assert!(!blocks_sigchld(&host.run(cat)));
+    assert!(!blocks_sigchld(&host.spawn(cat).wait().stdout));
+}

@@ -30,7 +30,7 @@ impl Host {
     pub fn synrace(&self, arguments: &str) -> Outcome {
         let mut command = Command::new(binary_of(self));
         command.args(STATE_DIR).args(arguments.split_whitespace());
-        self.enter(|| Process::run(&mut command))
+        self.launch(|| Process::run(&mut command))
     }
 
     /// Were we to write the copy, another test's fork could hold it open and keep it from running.
