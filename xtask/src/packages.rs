@@ -31,6 +31,8 @@ pub const BUILD: &[Need] = &[
 pub const LAB: &[Need] = &[
     need("ip -Version", &["iproute2"]),
     need("nft --version", &["nftables"]),
+    // nft looks up the names of protocols there.
+    need("/etc/protocols", &["netbase"]),
     need("curl --version", &["curl"]),
 ];
 
