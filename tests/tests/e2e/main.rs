@@ -35,6 +35,7 @@ mod outages;
 mod package;
 mod pinned;
 mod quotas;
+mod real_routers;
 mod refusals;
 mod released;
 mod reloads;
