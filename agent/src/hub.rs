@@ -84,11 +84,11 @@ impl Hub {
     ) -> Result<()> {
         let mut inspections = interval(INSPECTION);
         inspections.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut next_reconcile = None;
+        let (mut next_reconcile, no_sets) = (None, Default::default());
         loop {
             tokio::select! {
-                changed = watch.changed() => {
-                    self.other_firewalls.is_current &= changed? != Change::Firewall;
+                changed = watch.changed(&no_sets) => {
+                    self.other_firewalls.is_current &= changed? == Change::Network;
                     next_reconcile.get_or_insert(Instant::now() + LEAST_PAUSE);
                 }
                 () = sleep_until(next_reconcile.unwrap_or_else(Instant::now)), if next_reconcile.is_some() => {

@@ -6,6 +6,7 @@ mod cli;
 mod config;
 mod control;
 mod datapath;
+mod exemptions;
 mod folders;
 mod hub;
 mod install;

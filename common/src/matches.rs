@@ -10,22 +10,23 @@ use crate::generated::{Address, MAX_RULES, MatchField, MatchKey, RuleSet};
 
 const VALUE_BYTES: usize = 18;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Mark {
     pub value: u32,
     pub mask: u32,
 }
 
 /// What one rule matches. `None` matches anything.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Pattern {
-    pub source: Option<IpNet>,
-    pub destination: Option<IpNet>,
+    pub sources: Option<Vec<IpNet>>,
+    pub destinations: Option<Vec<IpNet>>,
     pub protocols: Option<Vec<u8>>,
-    pub ports: Option<RangeInclusive<u16>>,
+    pub source_ports: Option<Vec<RangeInclusive<u16>>>,
+    pub ports: Option<Vec<RangeInclusive<u16>>>,
     pub dscp: Option<u8>,
-    /// An ifindex; `lo`'s stands for the router's own traffic.
-    pub lan: Option<u32>,
+    /// By ifindex; `lo`'s stands for the router's own traffic.
+    pub lans: Option<Vec<u32>>,
     pub mark: Option<Mark>,
 }
 
@@ -78,19 +79,28 @@ impl Pattern {
             (mask != 0).then(|| fitting.map(Prefix::of_byte).collect())
         };
         [
-            self.source.map(|net| vec![Prefix::of_net(net)]),
-            self.destination.map(|net| vec![Prefix::of_net(net)]),
-            (self.protocols.clone()).map(|all| all.into_iter().map(Prefix::of_byte).collect()),
-            self.ports.as_ref().map(Prefix::of_ports),
+            each(&self.sources, |net| [Prefix::of_net(*net)]),
+            each(&self.destinations, |net| [Prefix::of_net(*net)]),
+            each(&self.protocols, |number| [Prefix::of_byte(*number)]),
+            each(&self.ports, Prefix::of_ports),
             self.dscp.map(|dscp| vec![Prefix::of_byte(dscp)]),
-            self.lan
-                .map(|ifindex| vec![Prefix::new(&ifindex.to_be_bytes(), 32)]),
+            each(&self.lans, |ifindex| {
+                [Prefix::new(&ifindex.to_be_bytes(), 32)]
+            }),
             mark_byte(0),
             mark_byte(1),
             mark_byte(2),
             mark_byte(3),
+            each(&self.source_ports, Prefix::of_ports),
         ]
     }
+}
+
+fn each<T, P>(values: &Option<Vec<T>>, prefixes: impl Fn(&T) -> P) -> Option<Vec<Prefix>>
+where
+    P: IntoIterator<Item = Prefix>,
+{
+    Some(values.as_ref()?.iter().flat_map(prefixes).collect())
 }
 
 const FIELDS: usize = MatchField::MATCH_FIELDS.0 as usize;
@@ -105,12 +115,19 @@ impl Matches {
         let mut matches = Self::default();
         for (rule, pattern) in (0..MAX_RULES).zip(patterns) {
             for (sets, prefixes) in matches.0.iter_mut().zip(pattern.fields()) {
+                // Or a value that no rule names would find nothing in the trie, and rule nothing out.
+                sets.entry(Prefix::default()).or_default();
                 for prefix in prefixes.unwrap_or_else(|| vec![Prefix::default()]) {
                     sets.entry(prefix).or_default().words[rule / 64] |= 1 << (rule % 64);
                 }
             }
         }
         matches
+    }
+
+    /// How many entries it has.
+    pub fn size(&self) -> usize {
+        self.0.iter().map(BTreeMap::len).sum()
     }
 
     /// Those that any rule asks about, as a bit mask.

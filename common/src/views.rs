@@ -46,6 +46,7 @@ impl Flow {
     /// It may take the fast path, which needs to know the way to its LAN.
     pub fn is_offloaded(&self) -> bool {
         self.offloaded != 0
+            && self.exemptions == 0
             && self.state == FlowState::ESTABLISHED
             && usize::from(self.lan) < MAX_LANS
     }

@@ -112,6 +112,12 @@ enum resource {
 	USED_FAST_PATH = 64, /* so conntrack has to be told if it is reset */
 };
 
+/* Why a flow stays on the kernel's path. */
+enum exemption {
+	BY_RULE = 1,     /* `fast_path = false` */
+	BY_FIREWALL = 2, /* one of its rules needs every packet */
+};
+
 /* Up to `race`, the fields lie where layout 1 had them. */
 struct flow {
 	struct address lan_address;
@@ -143,6 +149,9 @@ struct flow {
 	struct race race;
 	__u32 resources;
 	__u32 ticket;     /* its place in `transients` */
+	__u32 screening;  /* the site's, when `exemptions` was worked out */
+	__u8 exemptions;
+	__u8 unused[3];
 	__u64 packets[2]; /* by direction; the fast path adds its own when a lease ends */
 	__u64 bytes[2];   /* from the IP header on */
 };
@@ -341,7 +350,9 @@ struct site {
 	__u8 unused[2];
 	__u32 max_flows_per_host; /* 0 for no limit */
 	__u32 report_interval_us; /* each CPU reports one race in this time at most, on average */
-	__u64 spare[6];
+	__u32 screening;          /* a hash of what exempts flows from the fast path; 0 if nothing does */
+	__u32 exempting_fields;   /* those that the firewall's book asks about, as a bit mask */
+	__u64 spare[5];
 	struct link links[MAX_LINKS];
 	struct port lans[MAX_LANS];
 	struct bond bond;
@@ -359,8 +370,12 @@ enum match_field {
 	MATCH_DSCP,
 	MATCH_LAN,
 	MATCH_MARK,
-	MATCH_FIELDS = MATCH_MARK + 4,
+	MATCH_SOURCE_PORT = MATCH_MARK + 4,
+	MATCH_FIELDS,
 };
+
+/* Each rulebook has a second book in `matches`, of the flows that the firewall must see whole. */
+#define FIREWALL_BOOKS 2
 
 /* A prefix of one field's value, in network order. The length counts `book` and `field` too. */
 struct match_key {
@@ -385,7 +400,7 @@ struct rule {
 	__u8 bonds;            /* then the rest is for what the bond cannot carry */
 	__u8 bond_class;
 	__u8 bypasses;
-	__u8 unused;
+	__u8 exempts; /* from the fast path */
 };
 
 struct rulebook {

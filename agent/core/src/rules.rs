@@ -1,23 +1,69 @@
 //! Turns the `[[rule]]`s into the datapath's table.
 
-use synrace_common::{Family, LinkSet, MAX_LINKS, Pattern};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use synrace_common::{Family, LinkSet, MAX_LINKS, MAX_RULES, Matches, Pattern};
 use synrace_net::Network;
 
 use crate::config::{Fallback, Protocol, Rule, Via};
 use crate::links::Link;
 use crate::snapshot::Snapshot;
 
+/// The part of the datapath's `matches` that the firewall's flows may take.
+const MOST_PREFIXES: usize = 1 << 16;
+
+/// What the datapath matches flows against.
+#[derive(Debug, Default, PartialEq)]
+pub struct Book {
+    /// The last of them matches everything, and holds the defaults.
+    pub rules: Vec<(Pattern, synrace_common::Rule)>,
+    /// The flows of which the firewall must see every packet.
+    pub exempt: Vec<Pattern>,
+}
+
+impl Book {
+    pub fn new(snapshot: &Snapshot, network: &Network, exempt: &[Pattern]) -> Self {
+        let rules = (snapshot.config.rule.iter().chain([&Rule::default()]))
+            .map(|rule| (pattern(rule, network), action(rule, snapshot)))
+            .collect();
+        Self {
+            rules,
+            exempt: exempt.to_vec(),
+        }
+    }
+
+    /// It differs whenever the exempt flows might, even for an agent that has restarted.
+    pub fn screening(&self) -> u32 {
+        let rules = self.rules.iter();
+        let exempts: Vec<_> = rules
+            .map(|(pattern, rule)| (pattern, rule.exempts))
+            .collect();
+        if self.exempt.is_empty() && exempts.iter().all(|(_, exempts)| *exempts == 0) {
+            return 0;
+        }
+        let mut hasher = DefaultHasher::new();
+        (exempts, &self.exempt).hash(&mut hasher);
+        (hasher.finish() as u32).max(1)
+    }
+}
+
+/// Whether the datapath has room for these, as the flows that the firewall must see.
+pub fn have_room(exempt: &[Pattern]) -> bool {
+    exempt.len() <= MAX_RULES && Matches::of(exempt).size() <= MOST_PREFIXES
+}
+
 fn pattern(rule: &Rule, network: &Network) -> Pattern {
     // No packet comes in on interface 0, so the rule waits for its interface to appear.
     let ifindex = |name: &String| network.interface(name).map_or(0, |lan| lan.index);
     let numbers = |protocol: Protocol| Family::ALL.map(|family| protocol.number(family)).to_vec();
     Pattern {
-        source: rule.source.map(|net| net.0),
-        destination: rule.destination.map(|net| net.0),
+        sources: rule.source.map(|net| vec![net.0]),
+        destinations: rule.destination.map(|net| vec![net.0]),
         protocols: rule.protocol.map(numbers),
-        ports: rule.port.clone().map(|ports| ports.0),
+        source_ports: None,
+        ports: rule.port.clone().map(|ports| vec![ports.0]),
         dscp: rule.dscp,
-        lan: rule.lan.as_ref().map(ifindex),
+        lans: rule.lan.as_ref().map(|name| vec![ifindex(name)]),
         mark: rule.fwmark.map(|mark| mark.0),
     }
 }
@@ -47,16 +93,7 @@ fn action(rule: &Rule, snapshot: &Snapshot) -> synrace_common::Rule {
         bonds: (rule.via == Via::Bond).into(),
         bond_class: rule.bond_class() as u8,
         bypasses: (rule.via == Via::Bypass).into(),
+        exempts: (!rule.allows_fast_path()).into(),
         ..Default::default()
     }
-}
-
-/// The last of them matches everything, and holds the defaults.
-pub fn for_datapath(
-    snapshot: &Snapshot,
-    network: &Network,
-) -> Vec<(Pattern, synrace_common::Rule)> {
-    (snapshot.config.rule.iter().chain([&Rule::default()]))
-        .map(|rule| (pattern(rule, network), action(rule, snapshot)))
-        .collect()
 }

@@ -1,6 +1,7 @@
 //! Notices that the network or the firewall has changed. What changed is then read afresh, so a
 //! lost notification costs nothing.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
 
@@ -14,6 +15,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::netlink::{RECEIVE_BYTES, messages_in, subscribe};
 use super::network::is_neighbour;
+use super::ruleset;
 
 const ROUTE_GROUPS: [u32; 9] = [
     libc::RTNLGRP_LINK,
@@ -27,9 +29,11 @@ const ROUTE_GROUPS: [u32; 9] = [
     libc::RTNLGRP_IPV6_RULE,
 ];
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Change {
     Network,
+    /// Only the elements of sets that are not followed.
+    Sets,
     Firewall,
 }
 
@@ -57,27 +61,34 @@ impl Watch {
         while self.firewall.get_ref().recv_from_full().is_ok() {}
     }
 
-    pub async fn changed(&mut self) -> io::Result<Change> {
+    pub async fn changed(&mut self, followed_sets: &BTreeSet<String>) -> io::Result<Change> {
         loop {
             let (mut ready, change) = tokio::select! {
                 ready = self.network.readable() => (ready?, Change::Network),
                 ready = self.firewall.readable() => (ready?, Change::Firewall),
             };
-            let mut changed = false;
+            let mut changed = None;
             // Bounded, so that a storm of routing updates leaves time for other work.
             for _ in 0..1024 {
                 self.buffer.clear();
                 match ready.try_io(|socket| socket.get_ref().recv(&mut self.buffer, 0)) {
                     Ok(Ok(_)) => {
-                        changed |= change == Change::Firewall
-                            || concerns_us(&self.buffer, &self.neighbours)
+                        changed = changed.max(match change {
+                            Change::Network => {
+                                concerns_us(&self.buffer, &self.neighbours).then_some(change)
+                            }
+                            _ if ruleset::outdates(&self.buffer, followed_sets) => Some(change),
+                            _ => Some(Change::Sets),
+                        })
                     }
-                    Ok(Err(error)) if error.raw_os_error() == Some(libc::ENOBUFS) => changed = true,
+                    Ok(Err(error)) if error.raw_os_error() == Some(libc::ENOBUFS) => {
+                        changed = Some(change)
+                    }
                     Ok(Err(error)) => return Err(error),
                     Err(_would_block) => break,
                 }
             }
-            if changed {
+            if let Some(change) = changed {
                 return Ok(change);
             }
             tokio::task::yield_now().await;

@@ -27,6 +27,7 @@ use crate::config::Options;
 use crate::config::bond::Bond;
 use crate::datapath::hooks::Hooks;
 use crate::datapath::pins;
+use crate::exemptions::{self, Exemptions};
 use crate::folders::Folders;
 use crate::install::{self, nat_table};
 use crate::preflight;
@@ -151,6 +152,7 @@ fn examine_router(
     if is_privileged {
         findings.extend(metering::saved_counts(&folders.quota_file()));
         findings.extend(fast_paths(router, folders));
+        findings.extend(exempt_flows(router));
         findings.extend(examine_firewall(router));
     }
     Ok(findings)
@@ -184,9 +186,20 @@ fn fast_paths(router: Router, folders: &Folders) -> Vec<Finding> {
         .collect()
 }
 
+fn exempt_flows(router: Router) -> Vec<Finding> {
+    let passages = exemptions::passages(router.config, router.links, router.network);
+    // `examine_firewall` reports a failure.
+    let found = Exemptions::find(&passages, &exemptions::legacy_tables()).unwrap_or_default();
+    (found
+        .reasons
+        .iter()
+        .map(|reason| Severity::Note.says(reason.to_string())))
+    .collect()
+}
+
 fn examine_firewall(router: Router) -> Vec<Finding> {
     match ruleset::read(&[nat_table::NAME, synrace_hub::TABLE]) {
         Ok(found) => firewall::examine(router, &found, &ruleset::legacy_tables()),
-        Err(error) => vec![Severity::Warning.says(error.to_string())],
+        Err(error) => vec![Severity::Warning.says(format!("{error:#}"))],
     }
 }

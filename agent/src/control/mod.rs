@@ -4,6 +4,7 @@
 mod attachments;
 mod bond;
 mod explain;
+mod firewall;
 mod link_changes;
 mod router;
 mod schedule;
@@ -65,9 +66,10 @@ impl<'a> Control<'a> {
         let adopted = Router::find_installed(&settings, folders)?;
         let server = Server::start(folders, settings.config.metrics)?;
         let sweep = Sweep::starting(Instant::now())?;
-        let (router, notices) = Router::start(settings, folders, adopted)?;
+        let (mut router, notices) = Router::start(settings, folders, adopted)?;
         // Ignore the change that our own table made. The first reconcile covers any other.
         watch.skip_firewall_changes();
+        router.firewall.is_outdated = true;
         let now = Instant::now();
         let mut control = Self {
             options,
@@ -102,12 +104,7 @@ impl<'a> Control<'a> {
             tokio::select! {
                 () = tokio::time::sleep_until(due.into()) => {}
                 notice = self.notices.recv() => self.on_notice(notice.context("the race thread has failed")?),
-                change = self.watch.changed() => {
-                    if change? == Change::Firewall {
-                        self.router.firewall_changed = Some(Instant::now());
-                    }
-                    self.schedule.note_change();
-                }
+                change = self.watch.changed(&self.router.firewall.sets_read) => self.on_change(change?),
                 () = self.router.bond.changed.notified() => self.follow_bond(),
                 call = self.server.next() => match call.request {
                     Request::Stop => return Ok(()),
@@ -145,12 +142,25 @@ impl<'a> Control<'a> {
         // A change is reported only now if the queue of commands was full.
         self.link_changes.report(&self.verdicts);
         self.sweep.hurry_if_overflowing(&self.router.datapath)?;
-        let outcome =
-            match self.schedule.needs_reconciling() || !self.router.attachments.are_intact() {
-                true => self.router.reconcile(),
-                false => self.router.inspect(),
-            };
+        let outcome = match self.schedule.needs_reconciling()
+            || !self.router.attachments.are_intact()
+            || self.router.firewall.has_other_legacy_tables()
+        {
+            true => self.router.reconcile(),
+            false => self.router.inspect(),
+        };
         outcome.and(self.router.finish_migration())
+    }
+
+    fn on_change(&mut self, change: Change) {
+        if change != Change::Network {
+            self.router.firewall.changed_at = Some(Instant::now());
+        }
+        self.router.firewall.is_outdated |= change == Change::Firewall;
+        match change {
+            Change::Sets => log::fault(self.router.publish()),
+            Change::Network | Change::Firewall => self.schedule.note_change(),
+        }
     }
 
     fn take_notices(&mut self) {

@@ -5,11 +5,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use synrace_common::{FlowUpdate, Pattern, Rule, Site, UpdateKind};
+use synrace_common::{FlowUpdate, Site, UpdateKind};
 use synrace_core::config::Config;
 use synrace_core::links::{self, Link};
+use synrace_core::rules::Book;
 use synrace_core::snapshot::Snapshot;
-use synrace_core::{lease, routes, rules, site};
+use synrace_core::{lease, routes, site};
 use synrace_linux::conntrack::Conntrack;
 use synrace_linux::netlink::Netlink;
 use synrace_linux::nftables::{Repair, Table};
@@ -20,6 +21,7 @@ use tracing::{info, warn};
 
 use super::attachments::Attachments;
 use super::bond::{Bond, Plan};
+use super::firewall::Firewall;
 use super::usage::Usage;
 use crate::config::Options;
 use crate::datapath::{Cursor, Datapath, pins};
@@ -53,14 +55,14 @@ pub struct Router {
     pub bond: Bond,
     pub usage: Usage,
     pub nat_table: Table,
-    pub firewall_changed: Option<Instant>,
+    pub firewall: Firewall,
     folders: Folders,
     netlink: Netlink,
     /// What the race thread is to get next, and what it has.
     next: Snapshot,
     published: Arc<Snapshot>,
     /// What the latest rulebook holds.
-    rules: Vec<(Pattern, Rule)>,
+    rules: Book,
 }
 
 impl Router {
@@ -105,7 +107,7 @@ impl Router {
             attachments: Attachments::new(folders),
             usage: Usage::start(folders)?,
             nat_table: Table::named(nat_table::NAME),
-            firewall_changed: None,
+            firewall: Firewall::default(),
             folders: folders.clone(),
             netlink: Netlink::route()?,
             next: Snapshot {
@@ -117,7 +119,7 @@ impl Router {
                 site,
                 ..Snapshot::default()
             }),
-            rules: Vec::new(),
+            rules: Book::default(),
         };
         let cpus = thread::available_parallelism().map_or(1, usize::from);
         router.next.site.report_interval_us = site::report_interval_us(cpus as u32);
@@ -207,7 +209,7 @@ impl Router {
     /// Hands the race thread whatever has changed, and waits until the datapath has it.
     pub fn publish(&mut self) -> Result<()> {
         let flows = self.datapath.maps.flow_counts()?.live();
-        let lease = lease::length(flows, self.firewall_changed, Instant::now());
+        let lease = lease::length(flows, self.firewall.changed_at, Instant::now());
         let Snapshot { config, site, .. } = &mut self.next;
         site::place_settings(site, config);
         self.bond.place(site);
@@ -243,13 +245,17 @@ impl Router {
 
     /// They go into the rulebook that is not in force, and take effect all at once when published.
     fn write_rules(&mut self, network: &Network) -> Result<()> {
-        let rules = rules::for_datapath(&self.next, network);
+        let judged = self.firewall.examine(&self.next, network);
+        let rules = Book::new(&self.next, network, &self.firewall.exempt);
         if self.rules != rules {
             let book = u8::from(self.published.site.rulebook == 0);
-            (self.datapath.maps.set_rules(book, &rules)).context("cannot store the rules")?;
-            (self.next.site.rulebook, self.rules) = (book, rules);
+            let site = &mut self.next.site;
+            site.exempting_fields =
+                (self.datapath.maps.set_rules(book, &rules)).context("cannot store the rules")?;
+            (site.rulebook, site.screening) = (book, rules.screening());
+            self.rules = rules;
         }
-        Ok(())
+        judged
     }
 
     /// A call that began without our chain or our routes is masqueraded, and so tied to one link for as

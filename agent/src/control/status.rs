@@ -11,6 +11,7 @@ use synrace_core::race::recent::Race;
 use super::router::Router;
 use crate::datapath::maps;
 use crate::race::Report;
+use crate::report::exemption::Exemption;
 use crate::report::races::{Answer, RaceReport};
 use crate::report::status::{FamilyStatus, LinkStatus, PortStatus, Status};
 use crate::serve::protocol::Overview;
@@ -42,6 +43,11 @@ pub fn gather(router: &mut Router) -> Result<Overview> {
             .collect(),
         lans: (snapshot.config.lan.iter())
             .map(|lan| port_status(router, lan))
+            .collect(),
+        fast_path_exemptions: ((1..).zip(&snapshot.config.rule))
+            .filter(|(_, rule)| !rule.allows_fast_path())
+            .map(|(number, _)| Exemption::of_rule(number))
+            .chain(router.firewall.reasons.iter().cloned())
             .collect(),
         fast_path_packets: named(&["xdp", "tc"], &[counters.xdp_packets, counters.tc_packets]),
         drops: named(REASONS, &counters.drops),

@@ -10,9 +10,10 @@ use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, PerCpuArray};
 use bytemuck::Pod;
 use ipnet::IpNet;
 use synrace_common::{
-    Address, ArrivalKey, BondedFlow, Counters, CpuState, Flow, FlowCounts, FlowKey, Host, MatchKey,
-    Matches, Owner, Pattern, Rule, RuleSet, Rulebook, Site,
+    Address, ArrivalKey, BondedFlow, Counters, CpuState, FIREWALL_BOOKS, Flow, FlowCounts, FlowKey,
+    Host, MatchKey, Matches, Owner, Pattern, RuleSet, Rulebook, Site,
 };
+use synrace_core::rules::Book;
 use synrace_linux::clock;
 
 use super::stored::Stored;
@@ -137,20 +138,30 @@ impl Maps {
         Ok(Counters::total(per_cpu.iter().map(|counters| counters.0)))
     }
 
-    /// Fills the rulebook that is not in force.
-    pub fn set_rules(&mut self, book: u8, rules: &[(Pattern, Rule)]) -> Result<()> {
+    /// Fills the rulebook that is not in force. Returns the site's `exempting_fields`.
+    pub fn set_rules(&mut self, book: u8, Book { rules, exempt }: &Book) -> Result<u32> {
+        let fields = self.set_matches(book, rules.iter().map(|(pattern, _)| pattern))?;
+        let rulebook = Rulebook::new(fields, rules.iter().map(|(_, rule)| *rule));
+        self.rules.set(book.into(), Plain(rulebook), 0)?;
+        self.set_matches(FIREWALL_BOOKS as u8 + book, exempt)
+    }
+
+    fn set_matches<'a>(
+        &mut self,
+        book: u8,
+        patterns: impl IntoIterator<Item = &'a Pattern>,
+    ) -> Result<u32> {
         let stale: Vec<_> = self.matches.keys().collect::<Result<_, _>>()?;
         for key in stale.iter().filter(|key| key.data()[0] == book) {
             self.matches.remove(key)?;
         }
-        let matches = Matches::of(rules.iter().map(|(pattern, _)| pattern));
+        let matches = Matches::of(patterns);
         for (key, set) in matches.entries(book) {
             let [_, data @ ..]: [[u8; 4]; 6] = bytemuck::cast::<MatchKey, _>(key);
             self.matches
                 .insert(&Key::new(key.length, bytemuck::cast(data)), Plain(set), 0)?;
         }
-        let rulebook = Rulebook::new(matches.fields(), rules.iter().map(|(_, rule)| *rule));
-        Ok(self.rules.set(book.into(), Plain(rulebook), 0)?)
+        Ok(matches.fields())
     }
 
     pub fn add_owners(&mut self, owners: &BTreeMap<IpNet, Owner>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! What the commands print, and the metrics.
 
 pub mod bond;
+pub mod exemption;
 pub mod explanation;
 pub mod flows;
 pub mod hub;

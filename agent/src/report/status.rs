@@ -14,6 +14,7 @@ use synrace_core::health::State;
 use synrace_net::Family;
 
 use super::bond::BondText;
+use super::exemption::Exemption;
 use super::text::{drops_line, milliseconds, printable, word};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,6 +31,9 @@ pub struct Status {
     pub cancel: Cancel,
     pub links: Vec<LinkStatus>,
     pub lans: Vec<PortStatus>,
+    /// An older agent has none.
+    #[serde(default)]
+    pub fast_path_exemptions: Vec<Exemption>,
     pub fast_path_packets: BTreeMap<String, u64>,
     pub drops: BTreeMap<String, u64>,
     pub untranslated: BTreeMap<String, u64>,
@@ -201,6 +205,7 @@ impl fmt::Display for Status {
         for port in self.lans.iter().chain(self.links.iter().map(|l| &l.port)) {
             write!(f, "{port}")?;
         }
+        (self.fast_path_exemptions.iter()).try_for_each(|reason| writeln!(f, "  {reason}"))?;
         (drops_line(&self.drops).iter()).try_for_each(|line| writeln!(f, "\n{line}"))
     }
 }

@@ -75,7 +75,7 @@ struct {
 	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
 	__type(key, struct match_key);
 	__type(value, struct rule_set);
-	__uint(max_entries, 1 << 17); /* two books in which every rule has the worst port range */
+	__uint(max_entries, 1 << 18); /* two books in which every rule has the worst port range, and the firewall's */
 	__uint(map_flags, BPF_F_NO_PREALLOC);
 } matches SEC(".maps");
 

@@ -233,4 +233,5 @@ static __always_inline void follow_rule(struct flow *flow, const struct packet *
 	flow->algorithm = rule->algorithm;
 	flow->affinity = rule->affinity;
 	flow->confined = !rule->falls_back;
+	flow->exemptions |= rule->exempts ? BY_RULE : 0;
 }

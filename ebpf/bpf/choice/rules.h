@@ -23,9 +23,11 @@ __noinline int narrow_rules(struct __sk_buff *skb, const struct packet *p, __u32
 		/* The family follows the field, or ::/0 would take in IPv4's mapped addresses. */
 		key.value[0] = p->family;
 		__builtin_memcpy(&key.value[2], &p->address[bounded(field, 2)], sizeof(struct address));
-	} else if (field == MATCH_PORT) {
-		key.value[0] = p->port[DESTINATION] >> 8;
-		key.value[1] = p->port[DESTINATION];
+	} else if (field == MATCH_PORT || field == MATCH_SOURCE_PORT) {
+		__u16 port = field == MATCH_PORT ? p->port[DESTINATION] : p->port[SOURCE];
+
+		key.value[0] = port >> 8;
+		key.value[1] = port;
 	} else if (field == MATCH_LAN) {
 		__be32 ifindex = bpf_htonl(skb->ingress_ifindex ?: LOOPBACK_IFINDEX);
 
@@ -44,7 +46,8 @@ __noinline int narrow_rules(struct __sk_buff *skb, const struct packet *p, __u32
 	return 0;
 }
 
-__noinline int match_rules(struct __sk_buff *skb, struct packet *p, __u32 book, __u32 fields)
+/* Returns the first rule of the book that matches, or MAX_RULES. */
+__noinline int match_rules(struct __sk_buff *skb, const struct packet *p, __u32 book, __u32 fields)
 {
 	struct rule_set *left = only_entry(&candidates);
 
@@ -54,13 +57,10 @@ __noinline int match_rules(struct __sk_buff *skb, struct packet *p, __u32 book, 
 	for (__u32 field = 0; field < MATCH_FIELDS; field++)
 		if (contains(fields, field))
 			narrow_rules(skb, p, book, field);
-	for (int i = 0; i < RULE_WORDS; i++) {
-		if (left->words[i]) {
-			p->rule += 64 * i + lowest_bit(left->words[i]);
-			break;
-		}
-	}
-	return 0;
+	for (int i = 0; i < RULE_WORDS; i++)
+		if (left->words[i])
+			return 64 * i + lowest_bit(left->words[i]);
+	return MAX_RULES;
 }
 
 /* Sets the packet's `rule`. The last rule of a book holds the defaults, and matches everything. */
@@ -77,7 +77,7 @@ static __always_inline void find_rule(struct __sk_buff *skb, struct packet *p)
 	p->rule = index * MAX_RULES;
 	book = bpf_map_lookup_elem(&rules, &index);
 	if (book && book->fields)
-		match_rules(skb, p, index, book->fields);
+		p->rule += match_rules(skb, p, index, book->fields) & (MAX_RULES - 1);
 }
 
 /* After find_rule(). */

@@ -2,6 +2,7 @@
 /* Finds out what the fast path is to do with a packet: from the cache, or else from its flow. */
 #pragma once
 
+#include "choice/exemptions.h"
 #include "packet/plain.h"
 #include "table/lease.h"
 #include "table/progress.h"
@@ -15,7 +16,7 @@ static __always_inline const struct port *entry_port(struct site *site, __u32 li
 static __always_inline bool may_be_fast(struct site *site, const struct flow *flow, __u8 protocol,
 					__u32 family, enum direction direction)
 {
-	if (!flow->offloaded || flow->state != ESTABLISHED || flow->lan == NO_LAN ||
+	if (!flow->offloaded || flow->state != ESTABLISHED || flow->lan == NO_LAN || is_exempt(site, flow) ||
 	    !is_in_lease(site, flow->leased_at[direction], now_jiffies()) || is_stranded(site, flow, family))
 		return false;
 	if (direction == INBOUND)

@@ -64,7 +64,7 @@ __noinline enum outcome check_direct(struct __sk_buff *skb, struct packet *p)
 		return PASS;
 	find_rule(skb, p);
 	rule = rule_of(p);
-	if (!rule || rule->bonds || rule->bypasses || !is_for_internet(skb, p))
+	if (!rule || rule->bonds || rule->bypasses || rule->exempts || !is_for_internet(skb, p))
 		return PASS;
 	host = host_at(&p->address[SOURCE]);
 	if (p->kind != KIND_TCP && host && host->forwarded_at &&

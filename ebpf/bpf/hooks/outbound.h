@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "choice/exemptions.h"
 #include "forward/conntrack.h"
 #include "hooks/bond.h"
 #include "hooks/direct.h"
@@ -49,6 +50,8 @@ __noinline enum outcome send_on_flow(struct __sk_buff *skb, struct packet *p, st
 
 	if (!p || !flow || !config)
 		return IMPOSSIBLE;
+	if (!is_direct(p))
+		screen_flow(skb, config, p, flow);
 	if (p->tcp_flags & SYN)
 		read_syn_options(skb, p);
 	if (flow->state == RACING)

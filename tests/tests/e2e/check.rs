@@ -387,7 +387,7 @@ fn each_rule_that_skip_netfilter_skips_is_named() {
     let report = warnings(&lab, &config);
     assert_eq!(skipped_places(&report), expected, "{report}");
     assert!(report.contains("the drop policy of `inet mine zones`"));
-    assert!(report.contains("source = \"198.18.0.25/32\"\nvia = \"bypass\""));
+    assert!(report.contains("source = \"198.18.0.25/32\"\nfast_path = false"));
 
     let agent = lab.start_agent_with_config(&config);
     wait_until("the last warning", || {

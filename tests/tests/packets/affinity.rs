@@ -40,7 +40,7 @@ fn a_pair_stays_until_its_link_fails_or_it_is_forgotten() {
 fn a_client_stays_for_every_destination_and_despite_a_rule_for_one() {
     with_affinity(Affinity::BY_CLIENT, |router, plan| {
         let mail = Pattern {
-            destination: Some(plan.server(3).ip().into()),
+            destinations: Some(vec![plan.server(3).ip().into()]),
             ..Pattern::default()
         };
         let by_client = |links| Rule {

@@ -61,7 +61,7 @@ fn every_protocol_goes_into_the_bond_untouched_and_takes_no_flow() {
 fn the_first_rule_that_matches_decides() {
     with_bond(via_bond(), |router, plan| {
         let ports = |ports| Pattern {
-            ports: Some(ports),
+            ports: Some(vec![ports]),
             ..Pattern::default()
         };
         router.set_rules(&[(ports(25..=25), via(0b10)), (ports(1..=99), via_bond())]);

@@ -20,12 +20,18 @@ impl Probe {
     fn fits(&self, pattern: &Pattern) -> bool {
         let [source, destination] = self.ends;
         let protocol = if self.is_tcp { 6 } else { 17 };
-        (pattern.source.iter()).all(|net| net.contains(&source.ip()))
-            && (pattern.destination.iter()).all(|net| net.contains(&destination.ip()))
-            && (pattern.protocols.iter()).all(|all| all.contains(&protocol))
-            && (pattern.ports.iter()).all(|ports| ports.contains(&destination.port()))
+        fn any<T>(values: &Option<Vec<T>>, fits: impl Fn(&T) -> bool) -> bool {
+            values.as_ref().is_none_or(|all| all.iter().any(fits))
+        }
+        any(&pattern.sources, |net| net.contains(&source.ip()))
+            && any(&pattern.destinations, |net| net.contains(&destination.ip()))
+            && any(&pattern.protocols, |number| *number == protocol)
+            && any(&pattern.source_ports, |ports| {
+                ports.contains(&source.port())
+            })
+            && any(&pattern.ports, |ports| ports.contains(&destination.port()))
             && pattern.dscp.is_none_or(|dscp| dscp == self.dscp)
-            && pattern.lan.is_none_or(|lan| lan == self.lan.max(1))
+            && any(&pattern.lans, |lan| *lan == self.lan.max(1))
             && pattern
                 .mark
                 .is_none_or(|mark| self.mark & mark.mask == mark.value)
@@ -85,15 +91,20 @@ fn pattern(rng: &mut Rng, chance: f32) -> Pattern {
             .unwrap()
             .trunc()
     };
-    let (source, destination) = (net(), net());
-    let ([a, b], mask) = ([port(rng), port(rng)], rng.u32(1..));
+    let (sources, destinations) = (vec![net(), net()], vec![net()]);
+    let mut ports = || {
+        let [a, b] = [port(rng), port(rng)];
+        a.min(b)..=a.max(b)
+    };
+    let (source_ports, ports, mask) = (vec![ports(), ports()], vec![ports()], rng.u32(1..));
     Pattern {
-        source: maybe().then_some(source),
-        destination: maybe().then_some(destination),
+        sources: maybe().then_some(sources),
+        destinations: maybe().then_some(destinations),
         protocols: maybe().then(|| vec![rng.choice([6, 17]).unwrap()]),
-        ports: maybe().then(|| a.min(b)..=a.max(b)),
+        source_ports: maybe().then_some(source_ports),
+        ports: maybe().then_some(ports),
         dscp: maybe().then(|| rng.choice([0, 46, 63]).unwrap()),
-        lan: maybe().then(|| rng.choice([1, 2, 258]).unwrap()),
+        lans: maybe().then(|| vec![rng.choice([1, 2, 258]).unwrap()]),
         mark: maybe().then(|| Mark {
             value: mark(rng) & mask,
             mask,

@@ -32,6 +32,7 @@ pub struct Rule {
     pub affinity: Option<Affinity>,
     pub priority: Option<Priority>,
     pub replicate: Option<bool>,
+    pub fast_path: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -177,6 +178,10 @@ impl Rule {
             Via::Links(links) => links,
             Via::AnyLink | Via::Bond | Via::Bypass => &[],
         }
+    }
+
+    pub fn allows_fast_path(&self) -> bool {
+        self.fast_path != Some(false)
     }
 
     /// Each class of bonded traffic has a device of its own.

@@ -33,7 +33,7 @@ const NFTA_XT_INFO: u16 = 3;
 const XT_RPFILTER_LOOSE: u8 = 1;
 const XT_ADDRTYPE_LOCAL: u16 = 4;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Element {
     pub key: Vec<u8>,
     /// In a concatenation of ranges.
@@ -41,10 +41,11 @@ pub struct Element {
     /// Its key is the first beyond the interval that the element before it starts.
     pub ends_interval: bool,
     pub value: Option<DataAttribute>,
+    pub has_meter: bool,
 }
 
 impl Element {
-    fn verdict(&self) -> &[VerdictAttribute] {
+    pub fn verdict(&self) -> &[VerdictAttribute] {
         match &self.value {
             Some(DataAttribute::Verdict(verdict)) => verdict,
             _ => &[],
@@ -106,14 +107,14 @@ pub fn rule(
     decoder.rule
 }
 
-fn offset_of(register: Register) -> usize {
+pub fn offset_of(register: Register) -> usize {
     match u32::from(register) as usize {
         wide @ 0..=4 => wide * 16,
         narrow => narrow.saturating_sub(4) * 4,
     }
 }
 
-fn number(attributes: &[DefaultNla], kind: u16) -> Option<u32> {
+pub fn number(attributes: &[DefaultNla], kind: u16) -> Option<u32> {
     let bytes = untyped(attributes, kind)?.try_into().ok()?;
     Some(u32::from_be_bytes(bytes))
 }
@@ -333,7 +334,7 @@ impl Decoder<'_> {
             self.rule.has_side_effects |= element.drops();
         }
         self.has_verdict |= destination == Some(&Register::Verdict);
-        let key_length = elements.first().map(|element| element.key.len());
+        let key_length = elements.last().map(|element| element.key.len());
         let (exits, mut is_whole_key) = (self.rule.exits.len(), false);
         for (at, is_exit, by_name) in interfaces {
             let field = at..at + if by_name { libc::IFNAMSIZ } else { 4 };

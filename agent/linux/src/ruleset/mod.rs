@@ -1,10 +1,18 @@
-//! Reads the nftables ruleset, reduced to what bears on interfaces. iptables-nft keeps its rules
+//! Reads the nftables ruleset, reduced to what bears on interfaces and on flows. iptables-nft keeps its rules
 //! there too.
 
+mod changes;
 mod decode;
 mod effects;
+mod established;
+mod legacy;
 mod model;
 mod read;
+mod sets;
+mod steps;
 
+pub use changes::outdates;
+pub use established::{Demand, Flows, Passages};
+pub use legacy::legacy_tables;
 pub use model::*;
-pub use read::{legacy_tables, read};
+pub use read::{Demands, demands, read};

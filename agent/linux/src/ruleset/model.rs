@@ -4,6 +4,8 @@ use std::ops::{Bound, RangeBounds};
 use ipnet::IpNet;
 use synrace_net::Family;
 
+use super::steps::Step;
+
 #[derive(Debug, Default)]
 pub struct Ruleset {
     pub chains: Vec<Chain>,
@@ -18,6 +20,8 @@ pub struct Chain {
     pub family: Option<Family>,
     pub name: String,
     pub base: Option<Base>,
+    /// For the hooks that belong to interfaces.
+    pub devices: Vec<String>,
     pub rules: Vec<Rule>,
 }
 
@@ -40,6 +44,8 @@ pub enum Hook {
     Forward,
     Output,
     Postrouting,
+    /// Of some interfaces, before their TC programs.
+    Egress,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -61,6 +67,7 @@ pub struct Rule {
     pub jumps: Vec<String>,
     /// Equal for rules that differ only in their exits, counters, logging and comments.
     pub signature: String,
+    pub(super) steps: Vec<Step>,
 }
 
 /// The conditions of a rule that a `[[rule]]` can express.
@@ -110,6 +117,11 @@ impl Chain {
     /// As `nft -a list ruleset` shows it.
     pub fn place_of(&self, rule: &Rule) -> String {
         format!("`{} {}` handle {}", self.table, self.name, rule.handle)
+    }
+
+    /// A device that cannot be named, such as `wan*`, may be any.
+    pub fn is_on(&self, interface: &str) -> bool {
+        self.devices.is_empty() || self.devices.iter().any(|name| name == interface)
     }
 
     /// The index in `chains` of the one that a jump to `name` leads to from here.

@@ -1,13 +1,13 @@
 //! Fetches the ruleset over netlink.
 
-use std::{fs, io};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
 
-use anyhow::anyhow;
-use itertools::Itertools;
+use anyhow::Context;
 use netlink_packet_netfilter::nftables::{
     self as nft, ChainAttribute, ChainMessage, DataAttribute, ListAttribute,
-    NfTablesMessage as Nft, RuleAttribute, RuleMessage, SetElementAttribute, SetElementList,
-    SetElementMessage, TableAttribute, TableMessage,
+    NfTablesMessage as Nft, RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute,
+    SetElementList, SetElementMessage, SetMessage, TableAttribute, TableMessage,
 };
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterProtoFamily as TableFamily,
@@ -16,62 +16,98 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 use synrace_net::Family;
 
 use super::decode::{self, Element};
+use super::established::{self, Demand, Passages};
 use super::model::{Base, Chain, Hook, Ruleset};
+use super::sets::{self, Set};
+use super::steps::{self, KeyRange};
 use crate::attributes::{attribute, untyped, untyped_text};
 use crate::netlink::Netlink;
 use crate::nftables::nftables_part;
 
+const CANNOT_READ: &str = "cannot read the nftables ruleset";
+
 const NFT_TABLE_F_DORMANT: u32 = 1;
+const NFTA_DEVICE_NAME: u16 = 1;
 const NFTA_DATA_VALUE: u16 = 1;
 const NFTA_FLOWTABLE_TABLE: u16 = 1;
 const NFTA_FLOWTABLE_NAME: u16 = 2;
 
+/// A larger set is taken to hold anything, as its elements would crowd the datapath's tables.
+const MOST_ELEMENTS: usize = 8192;
+
+/// Reads one table.
 struct Reader {
     netlink: Netlink,
     family: TableFamily,
+    table: String,
+    sets: BTreeMap<String, Set>,
+    /// Of the sets that have been read.
+    elements: BTreeMap<String, Vec<Element>>,
+}
+
+/// What the firewall needs to see of established flows.
+#[derive(Debug, Default)]
+pub struct Demands {
+    pub rules: Vec<Demand>,
+    /// The sets whose elements that rests on.
+    pub sets_read: BTreeSet<String>,
 }
 
 /// Leaves out the `inet` tables named in `ours`, dormant tables, and those that see no routed packets.
 pub fn read(ours: &[&str]) -> anyhow::Result<Ruleset> {
-    read_tables(ours)
-        .map_err(|error| anyhow!("cannot read the firewall ({error}); the kernel needs nf_tables"))
+    Ok(read_tables(ours).context(CANNOT_READ)?.0)
 }
 
-fn read_tables(ours: &[&str]) -> io::Result<Ruleset> {
-    let mut ruleset = Ruleset::default();
+pub fn demands(ours: &[&str], passages: &Passages) -> anyhow::Result<Demands> {
+    let (ruleset, mut readers) = read_tables(ours).context(CANNOT_READ)?;
+    let mut read_set = |table: &str, name: &str| readers.get_mut(table)?.keys_of(name);
+    let rules = established::demands(&ruleset.chains, passages, &mut read_set);
+    let read = readers
+        .into_values()
+        .flat_map(|reader| reader.elements.into_keys());
+    Ok(Demands {
+        rules,
+        sets_read: read.collect(),
+    })
+}
+
+/// With a reader for each table, by its title.
+fn read_tables(ours: &[&str]) -> io::Result<(Ruleset, BTreeMap<String, Reader>)> {
+    let (mut ruleset, mut readers) = (Ruleset::default(), BTreeMap::new());
     for (family, keyword, only) in [
         (TableFamily::Inet, "inet", None),
         (TableFamily::IPv4, "ip", Some(Family::V4)),
         (TableFamily::IPv6, "ip6", Some(Family::V6)),
         (TableFamily::NetDev, "netdev", None),
     ] {
-        let netlink = Netlink::open(NETLINK_NETFILTER)?;
-        let mut reader = Reader { netlink, family };
-        for table in reader.tables(ours)? {
+        for table in Reader::open(family, "")?.tables(ours)? {
             let title = format!("{keyword} {table}");
-            let mut chains = reader.chains(&table)?;
+            let mut reader = Reader::open(family, &table)?;
+            let mut chains = reader.chains()?;
             for chain in &mut chains {
                 (chain.table, chain.family) = (title.clone(), only);
             }
-            reader.add_rules(&table, &mut chains)?;
+            reader.add_rules(&mut chains)?;
             ruleset.chains.extend(chains);
-            let flowtables = reader.flowtables(&table).into_iter();
+            let flowtables = reader.flowtables().into_iter();
             (ruleset.flowtables).extend(flowtables.map(|name| format!("{title} {name}")));
+            readers.insert(title, reader);
         }
     }
-    Ok(ruleset)
-}
-
-/// The tables of legacy iptables, which cannot be read.
-pub fn legacy_tables() -> Vec<String> {
-    let lists = ["ip", "ip6"].map(|family| {
-        fs::read_to_string(format!("/proc/net/{family}_tables_names")).unwrap_or_default()
-    });
-    let lists = lists.concat();
-    lists.lines().map(String::from).sorted().dedup().collect()
+    Ok((ruleset, readers))
 }
 
 impl Reader {
+    fn open(family: TableFamily, table: &str) -> io::Result<Self> {
+        Ok(Self {
+            netlink: Netlink::open(NETLINK_NETFILTER)?,
+            family,
+            table: table.into(),
+            sets: BTreeMap::new(),
+            elements: BTreeMap::new(),
+        })
+    }
+
     fn dump<T>(&mut self, request: Nft, pick: impl Fn(Nft) -> Option<T>) -> io::Result<Vec<T>> {
         let request = NetfilterMessage::new(NetfilterHeader::new(self.family, 0, 0), request);
         self.netlink
@@ -92,43 +128,87 @@ impl Reader {
         })
     }
 
-    fn chains(&mut self, table: &str) -> io::Result<Vec<Chain>> {
-        let family = self.family;
+    fn chains(&mut self) -> io::Result<Vec<Chain>> {
+        let (family, table) = (self.family, self.table.clone());
         let attributes = Vec::new();
         self.dump(Nft::GetChain(ChainMessage { attributes }), |message| {
             let Nft::NewChain(ChainMessage { attributes }) = message else {
                 return None;
             };
-            attribute!(attributes, ChainAttribute::Table).filter(|name| *name == table)?;
+            attribute!(attributes, ChainAttribute::Table).filter(|name| **name == table)?;
             Some(Chain {
                 name: attribute!(attributes, ChainAttribute::Name)?.clone(),
                 base: base(&attributes, family),
+                devices: devices(&attributes).unwrap_or_default(),
                 ..Chain::default()
             })
         })
     }
 
-    fn add_rules(&mut self, table: &str, chains: &mut [Chain]) -> io::Result<()> {
-        let attributes = vec![RuleAttribute::Table(table.into())];
+    fn sets(&mut self) -> io::Result<BTreeMap<String, Set>> {
+        let attributes = vec![SetAttribute::Table(self.table.clone())];
+        let sets = self.dump(Nft::GetSet(SetMessage { attributes }), |message| {
+            let Nft::NewSet(SetMessage { attributes }) = message else {
+                return None;
+            };
+            let name = attribute!(attributes, SetAttribute::Name)?;
+            Some((name.clone(), Set::described_by(&attributes)))
+        })?;
+        Ok(sets.into_iter().collect())
+    }
+
+    fn add_rules(&mut self, chains: &mut [Chain]) -> io::Result<()> {
+        let attributes = vec![RuleAttribute::Table(self.table.clone())];
         let request = Nft::GetRule(RuleMessage { attributes });
         let rules = self.dump(request, |message| match message {
             Nft::NewRule(rule) => Some(rule.attributes),
             _ => None,
         })?;
+        let sets = self.sets()?;
+        let mut chains: HashMap<_, _> = (chains.iter_mut())
+            .map(|chain| (chain.name.clone(), chain))
+            .collect();
         for attributes in rules {
             let name = attribute!(attributes, RuleAttribute::Chain);
-            if let Some(chain) = chains.iter_mut().find(|chain| Some(&chain.name) == name) {
+            if let Some(chain) = name.and_then(|name| chains.get_mut(name)) {
                 // A set that has gone since has taken its rule along.
-                let mut elements = |set: &str| self.elements(table, set).unwrap_or_default();
-                (chain.rules).push(decode::rule(&attributes, chain.family, &mut elements));
+                let mut elements = |set: &str| self.elements_of(set).unwrap_or_default().to_vec();
+                let mut rule = decode::rule(&attributes, chain.family, &mut elements);
+                rule.steps = steps::decode(&attributes, &sets, &mut elements);
+                chain.rules.push(rule);
             }
         }
+        self.sets = sets;
         Ok(())
     }
 
-    fn elements(&mut self, table: &str, set: &str) -> io::Result<Vec<Element>> {
+    /// `None` for a set that must be taken to hold anything, and whose changes therefore do not matter.
+    fn keys_of(&mut self, name: &str) -> Option<Vec<KeyRange>> {
+        let set = self.sets.remove(name).filter(|set| !set.is_volatile)?;
+        if !self.elements.contains_key(name) {
+            let elements = self.fetch_elements(name).ok();
+            let elements = elements.filter(|all| all.len() <= MOST_ELEMENTS)?;
+            self.elements.insert(name.into(), elements);
+        }
+        let keys = set
+            .ranges(&self.elements[name])
+            .map(|(range, _)| range)
+            .collect();
+        self.sets.insert(name.into(), set);
+        Some(keys)
+    }
+
+    fn elements_of(&mut self, set: &str) -> io::Result<&[Element]> {
+        if !self.elements.contains_key(set) {
+            let elements = self.fetch_elements(set)?;
+            self.elements.insert(set.into(), elements);
+        }
+        Ok(&self.elements[set])
+    }
+
+    fn fetch_elements(&mut self, set: &str) -> io::Result<Vec<Element>> {
         let attributes = vec![
-            SetElementList::Table(table.into()),
+            SetElementList::Table(self.table.clone()),
             SetElementList::Set(set.into()),
         ];
         let request = Nft::GetSetElement(SetElementMessage { attributes });
@@ -143,12 +223,13 @@ impl Reader {
     }
 
     /// A kernel without flowtables may refuse the question.
-    fn flowtables(&mut self, table: &str) -> Vec<String> {
+    fn flowtables(&mut self) -> Vec<String> {
+        let table = self.table.clone();
         let names = self.dump(Nft::GetFlowTable(Vec::new()), |message| {
             let Nft::NewFlowTable(attributes) = message else {
                 return None;
             };
-            untyped_text(&attributes, NFTA_FLOWTABLE_TABLE).filter(|name| name == table)?;
+            untyped_text(&attributes, NFTA_FLOWTABLE_TABLE).filter(|name| *name == table)?;
             untyped_text(&attributes, NFTA_FLOWTABLE_NAME)
         });
         names.unwrap_or_default()
@@ -156,9 +237,9 @@ impl Reader {
 }
 
 fn base(attributes: &[ChainAttribute], family: TableFamily) -> Option<Base> {
-    use Hook::{Forward, Ingress, Input, Output, Postrouting, Prerouting};
+    use Hook::{Egress, Forward, Ingress, Input, Output, Postrouting, Prerouting};
     let hooks: &[Hook] = match family {
-        TableFamily::NetDev => &[Ingress],
+        TableFamily::NetDev => &[Ingress, Egress],
         _ => &[Prerouting, Input, Forward, Output, Postrouting, Ingress],
     };
     let hook = attribute!(attributes, ChainAttribute::Hook)?;
@@ -172,19 +253,35 @@ fn base(attributes: &[ChainAttribute], family: TableFamily) -> Option<Base> {
     })
 }
 
+fn devices(attributes: &[ChainAttribute]) -> Option<Vec<String>> {
+    let hook = attribute!(attributes, ChainAttribute::Hook)?;
+    let Some(list) = attribute!(hook, nft::Hook::NetDevices) else {
+        return Some(vec![attribute!(hook, nft::Hook::NetDeviceName)?.clone()]);
+    };
+    (list
+        .chunks(1)
+        .map(|device| untyped_text(device, NFTA_DEVICE_NAME)))
+    .collect()
+}
+
 fn element(item: &ListAttribute<SetElementAttribute>) -> Option<Element> {
     let ListAttribute::Element(attributes) = item else {
         return None;
     };
-    let DataAttribute::Value(key) = attribute!(attributes, SetElementAttribute::Key)? else {
-        return None;
+    let key = match attribute!(attributes, SetElementAttribute::Key) {
+        Some(DataAttribute::Value(key)) => key.clone(),
+        _ => Vec::new(),
     };
     let flags = attribute!(attributes, SetElementAttribute::Flags).map_or(0, |f| f.bits());
     Some(Element {
-        key: key.clone(),
+        key,
         last_key: attribute!(attributes, SetElementAttribute::KeyEnd)
             .and_then(|nest| untyped(nest, NFTA_DATA_VALUE)),
         ends_interval: flags & libc::NFT_SET_ELEM_INTERVAL_END as u32 != 0,
         value: attribute!(attributes, SetElementAttribute::Data).cloned(),
+        has_meter: attribute!(attributes, SetElementAttribute::Expression)
+            .is_some_and(sets::is_meter)
+            || attribute!(attributes, SetElementAttribute::ListExpressions)
+                .is_some_and(|list| sets::has_meter(list)),
     })
 }

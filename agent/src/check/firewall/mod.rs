@@ -147,7 +147,7 @@ impl<'a> Walk<'a> {
             Hook::Ingress => return,
             Hook::Prerouting | Hook::Input => (all, LinkSet::NONE),
             Hook::Forward => (all, all),
-            Hook::Output | Hook::Postrouting => (LinkSet::NONE, all),
+            Hook::Output | Hook::Postrouting | Hook::Egress => (LinkSet::NONE, all),
         };
         let reach = Reach {
             hook: base.hook,

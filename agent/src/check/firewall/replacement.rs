@@ -20,6 +20,10 @@ pub fn bypass(traffic: Traffic) -> Vec<String> {
     snippet(traffic, vec!["via = \"bypass\"".into()])
 }
 
+pub fn no_fast_path(traffic: Traffic) -> Vec<String> {
+    snippet(traffic, vec!["fast_path = false".into()])
+}
+
 fn snippet(traffic: Traffic, action: Vec<String>) -> Vec<String> {
     let conditions = [
         Some("[[rule]]".into()),

@@ -122,7 +122,7 @@ impl<'a> Walk<'a> {
         let chain = &self.chains[index];
         let Some(base) = chain.base else { return };
         match base.hook {
-            Hook::Input | Hook::Output => return,
+            Hook::Input | Hook::Output | Hook::Egress => return,
             // A NAT chain sees only a flow's first packet.
             _ if base.is_nat && passage.is_reply => return,
             Hook::Ingress | Hook::Prerouting => passage.exit = UNROUTED,
@@ -171,8 +171,9 @@ impl<'a> Walk<'a> {
 
     fn keeps_kernels_path(&self, passage: Passage, traffic: Traffic) -> bool {
         // Any other rule might take part of the traffic from those after it.
-        let first_rules = (self.router.config.rule.iter())
-            .take_while(|rule| matches!(rule.via, Via::Bypass | Via::Bond));
+        let first_rules = (self.router.config.rule.iter()).take_while(|rule| {
+            matches!(rule.via, Via::Bypass | Via::Bond) || !rule.allows_fast_path()
+        });
         let is_covered = |flows| (first_rules.clone()).any(|rule| replacement::covers(rule, flows));
         let flows = passage.flows(traffic);
         replacement::is_on_link(self.router, flows.destination)
@@ -189,7 +190,7 @@ impl<'a> Walk<'a> {
         let finding = match (flows.source, flows.destination, flows.port) {
             (None, None, None) => Severity::Warning.says(problem),
             _ => (Severity::Warning.says(problem + ", or put this before your other rules:"))
-                .with(replacement::bypass(flows)),
+                .with(replacement::no_fast_path(flows)),
         };
         self.findings.entry(key).or_insert(finding);
     }

@@ -18,6 +18,9 @@ pub struct Status {
     #[serde(default)]
     pub skip_netfilter: bool,
     pub fast_path_packets: FastPathPackets,
+    /// Release 0.1.0 lacks it.
+    #[serde(default)]
+    pub fast_path_exemptions: Vec<Exemption>,
     pub drops: BTreeMap<String, u64>,
     pub links: Vec<LinkStatus>,
     pub lans: Vec<LanStatus>,
@@ -40,6 +43,13 @@ impl Status {
 pub struct FastPathPackets {
     pub xdp: u64,
     pub tc: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Exemption {
+    pub rule: String,
+    pub reason: String,
+    pub flows: String,
 }
 
 #[derive(Debug, Deserialize)]
