@@ -11,7 +11,7 @@ use synrace_core::rules;
 use synrace_linux::ruleset::{self, Demand, Flows, Passages};
 use synrace_net::{Interface, Network, TCP, UDP};
 
-use crate::install::nat_table;
+use crate::install;
 use crate::report::exemption::Exemption;
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl Exemptions {
             let why = "has rules that synrace cannot read, unlike those of iptables-nft";
             return Ok(Self::of_all(&firewall, why));
         }
-        let demands = ruleset::demands(&[nat_table::NAME, synrace_hub::TABLE], passages)?;
+        let demands = ruleset::demands(&install::all_tables(), passages)?;
         let mut found = Self::of(&demands.rules);
         if !rules::have_room(&found.flows) {
             found = Self::of_all("the firewall", "has too many rules that need every packet");

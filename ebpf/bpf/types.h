@@ -347,7 +347,8 @@ struct site {
 	__u16 weights[MAX_LINKS];
 	__u8 raced_protocols; /* a set of `enum raced_protocol` */
 	__u8 skips_netfilter;
-	__u8 unused[2];
+	link_set asking_conntrack; /* links whose qdisc finds an upload's LAN host in conntrack */
+	__u8 unused;
 	__u32 max_flows_per_host; /* 0 for no limit */
 	__u32 report_interval_us; /* each CPU reports one race in this time at most, on average */
 	__u32 screening;          /* a hash of what exempts flows from the fast path; 0 if nothing does */

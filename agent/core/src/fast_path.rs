@@ -132,6 +132,7 @@ mod tests {
         let nic = |qdisc: &str, is_default| Interface {
             mac: Some([2; 6]),
             qdiscs: vec![Qdisc {
+                asks_conntrack: false,
                 kind: qdisc.into(),
                 is_default,
             }],

@@ -3,6 +3,7 @@
 
 // For the race thread.
 pub mod health;
+pub mod helpers;
 pub mod learning;
 pub mod monitor;
 pub mod race;

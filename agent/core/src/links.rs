@@ -9,7 +9,7 @@ use synrace_common::{Family, MAX_LINKS, Port, Site};
 use synrace_net::{DefaultRoute, Interface, MAIN_TABLE, Network};
 
 use crate::config::{Config, QuotaAction, Rule, Wan};
-use crate::names::{BOND_DEVICES, ROUTING_TABLE};
+use crate::names::{BOND_DEVICES, OWN_TABLES};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Link {
@@ -204,7 +204,7 @@ fn describe(wan: &Wan, tier: u32, slot: usize, network: &Network, site: &Site) -
     let interface = network.interface(&wan.interface);
     let ifindex = interface.map(|interface| interface.index);
     let mut routes: Vec<_> = (network.default_routes.iter())
-        .filter(|route| Some(route.ifindex) == ifindex && route.table != ROUTING_TABLE)
+        .filter(|route| Some(route.ifindex) == ifindex && !OWN_TABLES.contains(&route.table))
         .collect();
     routes.sort_by_key(|route| (route.table != MAIN_TABLE, route.metric));
     let delegated = routes.iter().filter_map(|route| route.only_from);

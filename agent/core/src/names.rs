@@ -1,10 +1,15 @@
 //! The names and addresses that synrace takes on a router.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 
-use synrace_common::{BOND_CLASSES, Family};
+use synrace_common::{BOND_CLASSES, Family, MAX_LINKS};
 
 pub const ROUTING_TABLE: u32 = 9747;
+/// For the firewall's reverse-path checks: a table with all links, and one for each slot and the bond.
+pub const ALL_LINKS_TABLE: u32 = 9748;
+pub const FIRST_LINK_TABLE: u32 = 9749;
+pub const OWN_TABLES: RangeInclusive<u32> = ROUTING_TABLE..=FIRST_LINK_TABLE + MAX_LINKS as u32;
 
 /// The bond's TUN devices, by class. Replies come in on the first.
 pub const BOND_DEVICES: [&str; BOND_CLASSES] = ["synrace0", "synrace1", "synrace2", "synrace3"];

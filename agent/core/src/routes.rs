@@ -84,12 +84,13 @@ pub struct Selector {
     pub destination: Option<IpNet>,
     pub protocol: Option<u8>,
     pub ports: Option<RangeInclusive<u16>>,
+    pub dscp: Option<u8>,
     pub mark: Option<Mark>,
     pub lan: Option<String>,
     pub bypasses: bool,
 }
 
-fn selectors(rule: &Rule) -> Vec<Selector> {
+pub fn selectors(rule: &Rule) -> Vec<Selector> {
     let nets = [rule.source, rule.destination];
     let applies =
         |family: &Family| (nets.iter().flatten()).all(|net| Family::of(net.0.addr()) == *family);
@@ -99,6 +100,7 @@ fn selectors(rule: &Rule) -> Vec<Selector> {
         destination: rule.destination.map(|net| net.0),
         protocol: rule.protocol.map(|protocol| protocol.number(family)),
         ports: rule.port.clone().map(|ports| ports.0),
+        dscp: rule.dscp,
         mark: rule.fwmark.map(|mark| mark.0),
         lan: rule.lan.clone(),
         bypasses: rule.via == Via::Bypass,

@@ -7,7 +7,7 @@ use etherparse::{icmpv4, icmpv6};
 use netlink_packet_core::DefaultNla;
 use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Protocol,
-    TCPFlags, Tuple,
+    Status, TCPFlags, Tuple,
 };
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
@@ -24,6 +24,14 @@ const CTA_PROTO_ICMP_ID: u16 = 4;
 const CTA_PROTO_ICMPV6_ID: u16 = 7;
 
 pub struct Conntrack(Netlink);
+
+/// An entry that is not TCP's.
+pub struct DatagramFlow {
+    /// The source that the kernel's NAT has given it, if that is another.
+    pub translated_to: Option<IpAddr>,
+    /// It has a helper or was announced to one, and did not come in by a port forward.
+    pub is_helped: bool,
+}
 
 impl Conntrack {
     pub fn open() -> io::Result<Self> {
@@ -56,7 +64,10 @@ impl Conntrack {
         tolerate(self.send(client, delete), &[libc::ENOENT])
     }
 
-    pub fn delete_datagram_flows_translated_to(&mut self, addresses: &[IpAddr]) -> io::Result<()> {
+    pub fn delete_datagram_flows(
+        &mut self,
+        test: impl Fn(&DatagramFlow) -> bool,
+    ) -> io::Result<()> {
         let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
         let request = NetfilterMessage::new(header, ConntrackMessage::Get(Vec::new()));
         let deletions = self.0.dump(request, |entry| {
@@ -69,12 +80,17 @@ impl Conntrack {
             let source = attribute!(attribute!(original, Tuple::Ip)?, IPTuple::SourceAddress)?;
             let translated =
                 attribute!(attribute!(reply, Tuple::Ip)?, IPTuple::DestinationAddress)?;
-            let is_translated = translated != source && addresses.contains(translated);
+            let status = attribute!(attributes, ConntrackAttribute::CtaStatus)?;
+            let flow = DatagramFlow {
+                translated_to: (translated != source).then_some(*translated),
+                is_helped: status.intersects(Status::Helper | Status::Expected)
+                    && !status.contains(Status::DstNat),
+            };
             let tcp = ProtoTuple::Protocol(Protocol::Tcp);
             let is_tcp = attribute!(original, Tuple::Proto)?.contains(&tcp);
             let key = ConntrackAttribute::CtaTupleOrig(original.clone());
             let delete = ConntrackMessage::Delete(vec![key]);
-            (is_translated && !is_tcp).then(|| NetfilterMessage::new(entry.header, delete))
+            (!is_tcp && test(&flow)).then(|| NetfilterMessage::new(entry.header, delete))
         })?;
         (deletions.into_iter())
             .try_for_each(|delete| tolerate(self.0.change(delete, 0), &[libc::ENOENT]))

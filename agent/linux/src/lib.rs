@@ -1,6 +1,7 @@
 //! The kernel's interfaces, as synrace uses them. Nothing here knows of races or of the configuration.
 
 mod attributes;
+mod cake;
 pub mod clock;
 pub mod conntrack;
 pub mod counters;

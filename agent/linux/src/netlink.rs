@@ -8,6 +8,7 @@ use netlink_packet_core::{
 };
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
+use nix::sys::socket::{setsockopt, sockopt::SndBufForce};
 
 /// The kernel fills no datagram beyond 32 KiB, unless a single message needs it.
 pub const RECEIVE_BYTES: usize = 64 << 10;
@@ -87,6 +88,10 @@ impl Netlink {
             let start = self.buffer.len();
             self.buffer.resize(start + message.buffer_len(), 0);
             message.serialize(&mut self.buffer[start..]);
+        }
+        if self.buffer.len() > RECEIVE_BYTES {
+            // A transaction must be one datagram. If this is refused, the send says whether it fits.
+            let _ = setsockopt(&self.socket, SndBufForce, &self.buffer.len());
         }
         self.socket.send(&self.buffer, 0)?;
         let mut outcome = Ok(());

@@ -17,6 +17,7 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Rtnl};
 use synrace_net::{Address, DefaultRoute, Family, Interface, Network, Qdisc};
 
 use super::attributes::attribute;
+use super::cake;
 use super::netlink::Netlink;
 
 /// Marks the routes and rules that synrace adds.
@@ -93,7 +94,12 @@ fn qdisc(message: Rtnl) -> Option<(u32, Qdisc)> {
     };
     let kind = attribute!(qdisc.attributes, TcAttribute::Kind)?.clone();
     let is_default = qdisc.header.handle.major == 0;
-    Some((qdisc.header.index as u32, Qdisc { kind, is_default }))
+    let found = Qdisc {
+        asks_conntrack: cake::has_nat(&kind, &qdisc.attributes),
+        kind,
+        is_default,
+    };
+    Some((qdisc.header.index as u32, found))
 }
 
 fn address(message: Rtnl) -> Option<Address> {

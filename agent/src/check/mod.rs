@@ -6,6 +6,7 @@ mod finding;
 mod firewall;
 mod machine;
 mod metering;
+mod policy;
 mod router;
 
 use std::io::Write;
@@ -29,7 +30,7 @@ use crate::datapath::hooks::Hooks;
 use crate::datapath::pins;
 use crate::exemptions::{self, Exemptions};
 use crate::folders::Folders;
-use crate::install::{self, nat_table};
+use crate::install;
 use crate::preflight;
 use finding::{Finding, Severity, failure};
 use router::Router;
@@ -198,8 +199,10 @@ fn exempt_flows(router: Router) -> Vec<Finding> {
 }
 
 fn examine_firewall(router: Router) -> Vec<Finding> {
-    match ruleset::read(&[nat_table::NAME, synrace_hub::TABLE]) {
+    let mut findings = match ruleset::read(&install::all_tables()) {
         Ok(found) => firewall::examine(router, &found, &ruleset::legacy_tables()),
         Err(error) => vec![Severity::Warning.says(format!("{error:#}"))],
-    }
+    };
+    findings.extend(policy::examine(router));
+    findings
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use synrace_common::{Port, Site};
+use synrace_common::{LinkSet, Port, Site};
 use synrace_core::config::{Config, FastPath};
 use synrace_core::fast_path::Choice;
 use synrace_core::links::{Link, assign_slots};
@@ -105,6 +105,18 @@ impl Attachments {
         let is_watched = |link: &&Link| self.fast_path(&link.name).spares_ingress;
         let watched = links.iter().filter(is_watched);
         site.watched = watched.map(|link| link.slot).collect();
+        site.asking_conntrack = LinkSet::NONE;
+        for link in links.iter().filter(|_| !config.skip_netfilter) {
+            if let Some(choice) = self.fast_paths.get_mut(&link.name)
+                && choice.path != FastPath::Off
+                && link
+                    .attached()
+                    .is_some_and(Interface::has_qdisc_that_asks_conntrack)
+            {
+                site.asking_conntrack.set(link.slot, true);
+                choice.reason += "; uploads take the kernel's path, for CAKE's `nat`";
+            }
+        }
         let names: Vec<_> = config.lan.iter().map(String::as_str).collect();
         let slots = assign_slots(&names, &site.lans);
         site.lans.fill(Port::default());

@@ -5,6 +5,7 @@ mod attachments;
 mod bond;
 mod explain;
 mod firewall;
+mod fitting;
 mod link_changes;
 mod router;
 mod schedule;
@@ -146,10 +147,14 @@ impl<'a> Control<'a> {
             || !self.router.attachments.are_intact()
             || self.router.firewall.has_other_legacy_tables()
         {
-            true => self.router.reconcile(),
+            true => (self.router.reconcile()).and(self.ensure_helpers()),
             false => self.router.inspect(),
         };
         outcome.and(self.router.finish_migration())
+    }
+
+    fn ensure_helpers(&mut self) -> Result<()> {
+        self.router.fitting.ensure_helpers(&self.verdicts)
     }
 
     fn on_change(&mut self, change: Change) {
@@ -179,6 +184,9 @@ impl<'a> Control<'a> {
                 }
                 self.link_changes.report(&verdicts);
                 self.verdicts = *verdicts;
+                if self.ensure_helpers().is_err() {
+                    self.schedule.note_change();
+                }
             }
             Notice::HostRefused(host) => warn!("{}", describe_refusal(&host)),
             Notice::Info(text) => info!("{text}"),

@@ -11,7 +11,7 @@ use synrace_core::links::{self, Link};
 use synrace_core::rules::Book;
 use synrace_core::snapshot::Snapshot;
 use synrace_core::{lease, routes, site};
-use synrace_linux::conntrack::Conntrack;
+use synrace_linux::conntrack::{Conntrack, DatagramFlow};
 use synrace_linux::netlink::Netlink;
 use synrace_linux::nftables::{Repair, Table};
 use synrace_linux::{clock, network};
@@ -22,11 +22,13 @@ use tracing::{info, warn};
 use super::attachments::Attachments;
 use super::bond::{Bond, Plan};
 use super::firewall::Firewall;
+use super::fitting::Fitting;
 use super::usage::Usage;
 use crate::config::Options;
 use crate::datapath::{Cursor, Datapath, pins};
 use crate::folders::Folders;
 use crate::install::ip_rules::Exceptions;
+use crate::install::reverse_path::Checks;
 use crate::install::{self, nat_table, routing, sysctls};
 use crate::log;
 use crate::race::{Notice, RaceThread};
@@ -56,6 +58,7 @@ pub struct Router {
     pub usage: Usage,
     pub nat_table: Table,
     pub firewall: Firewall,
+    pub fitting: Fitting,
     folders: Folders,
     netlink: Netlink,
     /// What the race thread is to get next, and what it has.
@@ -108,6 +111,7 @@ impl Router {
             usage: Usage::start(folders)?,
             nat_table: Table::named(nat_table::NAME),
             firewall: Firewall::default(),
+            fitting: Fitting::default(),
             folders: folders.clone(),
             netlink: Netlink::route()?,
             next: Snapshot {
@@ -176,10 +180,13 @@ impl Router {
         let owners = site::owners(links);
         self.datapath.maps.add_owners(&owners)?;
         let bond = (self.bond).ensure(&mut self.netlink, &network, &self.datapath.maps, site);
-        let rules = self.write_rules(&network);
+        let has_changed = self.firewall.is_outdated || self.firewall.has_other_legacy_tables();
+        let examined = self.fitting.examine(has_changed);
+        let rules = self.write_rules(&network).and(examined);
         self.publish()?;
         // Any earlier, and a leaving link's own packets would be translated for another link.
         self.datapath.maps.keep_only_owners(&owners)?;
+        let checks = self.fitting.checks(&self.next.links, &network);
         let chains = nat_table::chains(self.bond.is_planned());
         let repair = self.nat_table.ensure(chains).context(
             "cannot add the nftables table `inet synrace`; the kernel needs nf_tables with NAT",
@@ -189,7 +196,8 @@ impl Router {
             self.bond
                 .remove_unless_planned(&mut self.netlink, &network, &mut self.datapath.maps),
             self.ensure_sysctls(),
-            self.ensure_routing(&network),
+            self.ensure_routing(&network, checks.clone()),
+            self.fitting.ensure_marks(&checks, &network),
             repair.and_then(|repair| self.take_over_datagram_flows(&repair)),
             self.attachments.detach_the_rest(),
             bond,
@@ -266,7 +274,9 @@ impl Router {
         }
         let links = self.next.links.iter();
         let addresses: Vec<_> = links.flat_map(|link| link.addresses.clone()).collect();
-        (Conntrack::open()?.delete_datagram_flows_translated_to(&addresses))
+        let is_tied =
+            |flow: &DatagramFlow| flow.translated_to.is_some_and(|to| addresses.contains(&to));
+        (Conntrack::open()?.delete_datagram_flows(is_tied))
             .context("cannot ask conntrack; load the module nf_conntrack_netlink")
     }
 
@@ -285,13 +295,14 @@ impl Router {
         sysctls::prepare_for_offload(&self.folders.saved_sysctls(), timeout)
     }
 
-    fn ensure_routing(&mut self, network: &Network) -> Result<()> {
+    fn ensure_routing(&mut self, network: &Network, reverse_path: Checks) -> Result<()> {
         let Snapshot { config, links, .. } = &self.next;
         let wanted = [routes::routes(links), Bond::routes(&self.next, network)].concat();
         let exits = routes::for_other_exits(network, links);
         let exceptions = Exceptions {
             wans: links.iter().map(|link| link.name.as_str()).collect(),
             selectors: [exits, routes::for_rules(&config.rule)].concat(),
+            reverse_path,
         };
         routing::ensure(&mut self.netlink, network, &wanted, &exceptions).map_err(|error| {
             anyhow!(

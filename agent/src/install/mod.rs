@@ -2,8 +2,10 @@
 //! starting, adopting and repairing are the same thing.
 
 pub mod bond_devices;
+pub mod helpers;
 pub mod ip_rules;
 pub mod nat_table;
+pub mod reverse_path;
 pub mod routing;
 pub mod sysctls;
 
@@ -22,14 +24,23 @@ use synrace_net::Network;
 use crate::datapath::{Stored, hooks, pins};
 use crate::folders::Folders;
 
+/// Our nftables tables, all of the `inet` family.
+const TABLES: [&str; 3] = [nat_table::NAME, helpers::NAME, reverse_path::NAME];
+
+/// With the hub's, these are the tables that are no part of the user's firewall.
+pub fn all_tables() -> Vec<&'static str> {
+    [&TABLES[..], &[synrace_hub::TABLE]].concat()
+}
+
 pub fn remove_all(folders: &Folders) -> Result<()> {
     let mut netlink = Netlink::route()?;
     // Routes go first: without the hooks, they lead nowhere.
     routing::remove(&mut netlink).context("cannot remove synrace's routes")?;
     [
-        Table::named(nat_table::NAME)
-            .remove()
-            .context("cannot remove synrace's nftables table"),
+        (TABLES
+            .iter()
+            .try_for_each(|name| Table::named(name).remove()))
+        .context("cannot remove synrace's nftables tables"),
         release_flows(&folders.pin_dir).context("cannot delete the flows' conntrack entries"),
         sysctls::end_offload(&folders.saved_sysctls(), &folders.pin_dir),
         hooks::remove_all(&folders.hooks()),

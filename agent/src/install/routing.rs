@@ -27,6 +27,7 @@ use synrace_linux::network::{self, PROTOCOL, address_family, is_neighbour, neigh
 use synrace_net::{DefaultRoute, Network};
 
 use super::ip_rules::{self, Exceptions};
+use super::reverse_path;
 
 const LOOPBACK_INDEX: u32 = 1;
 const LOCK_MTU: u32 = 1 << 2;
@@ -51,6 +52,10 @@ pub fn ensure(
             delete_route(netlink, old)?;
         }
     }
+    let checks = &exceptions.reverse_path;
+    outcome = outcome.and(reverse_path::tables::ensure(
+        netlink, network, checks, wanted,
+    ));
     for hop in hops {
         if !wanted.iter().any(|route| leads_to(route, &hop)) {
             delete_neighbour(netlink, hop)?;
@@ -58,7 +63,9 @@ pub fn ensure(
     }
     for family in Family::ALL {
         if wanted.iter().any(|route| route.family == family) {
-            ip_rules::ensure(netlink, family, exceptions)?;
+            ip_rules::ensure(netlink, network, family, exceptions)?;
+        } else {
+            ip_rules::remove(netlink, family)?;
         }
     }
     outcome

@@ -38,6 +38,8 @@ pub struct Qdisc {
     pub kind: String,
     /// The kernel attached it unasked.
     pub is_default: bool,
+    /// It asks conntrack which LAN host sent a packet, as CAKE does with `nat`.
+    pub asks_conntrack: bool,
 }
 
 /// An address of global scope that is ready for use.
@@ -95,6 +97,10 @@ impl Network {
 impl Interface {
     pub fn has_qdisc(&self, kind: &str) -> bool {
         self.qdiscs.iter().any(|qdisc| qdisc.kind == kind)
+    }
+
+    pub fn has_qdisc_that_asks_conntrack(&self) -> bool {
+        self.qdiscs.iter().any(|qdisc| qdisc.asks_conntrack)
     }
 
     pub fn is_tun(&self) -> bool {

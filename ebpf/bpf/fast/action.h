@@ -21,6 +21,8 @@ static __always_inline bool may_be_fast(struct site *site, const struct flow *fl
 		return false;
 	if (direction == INBOUND)
 		return !contains(site->watched, flow->link);
+	if (contains(site->asking_conntrack, flow->link))
+		return false;
 	/* UDP can leave a sick link, which is the kernel's path's job. TCP has to stay. */
 	return contains(protocol == IPPROTO_TCP ? usable_links(site, family) : healthy_links(site, family),
 			flow->link);

@@ -168,6 +168,8 @@ fn nat_and_reverse_path_rules_are_pointed_out() {
         ),
         ("nat hook postrouting priority 90", "masquerade", "srcnat"),
         (early, "fib saddr . iif oif missing drop", "reverse-path"),
+        (early, "fib saddr . mark . iif oif missing drop", ""),
+        (early, "meta nfproto ipv4 fib saddr . iif oif 0 drop", ""),
         (early, "fib saddr oif missing drop", ""),
         (early, "iifname lan fib saddr . iif oif missing drop", ""),
         (
@@ -199,10 +201,7 @@ fn iptables_rules_are_read_too() {
             "-t nat -A POSTROUTING -s 198.18.0.25 -j SNAT --to-source 198.19.2.2",
             "via = [\"wan2\"]",
         ),
-        (
-            "-t raw -A PREROUTING -m rpfilter --invert -j DROP",
-            "reverse-path",
-        ),
+        ("-t raw -A PREROUTING -m rpfilter --invert -j DROP", ""),
     ] {
         lab.router.nft("flush ruleset");
         lab.router.run(&format!("iptables-nft {rule}"));
@@ -245,6 +244,7 @@ fn rules_that_overlook_the_bonds_device_are_pointed_out() {
         ("iifname { wan1, wan2 } ct state new drop", true),
         (&format!("iifname != wan* {strict}"), true),
         ("iifname { wan1, wan2, synrace0 } ct state new drop", false),
+        ("fib saddr . mark . iif oif missing drop", false),
         ("iifname wan* drop; iifname synrace0 drop", false),
         ("iifname wan* tcp dport 22 accept", false),
         ("iifname != lan ct state new drop", false),

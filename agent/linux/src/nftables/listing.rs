@@ -90,6 +90,10 @@ impl Listing {
         rules.push(rule);
     }
 
+    pub fn has_table(&self) -> bool {
+        !self.table.is_empty()
+    }
+
     pub fn rules(&self) -> usize {
         self.chains.values().map(|(_, rules)| rules.len()).sum()
     }

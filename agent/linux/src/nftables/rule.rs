@@ -25,6 +25,12 @@ const NFTA_MASQ_REG_PROTO_MAX: u16 = 3;
 const NF_NAT_RANGE_PROTO_SPECIFIED: u32 = 2;
 const NFTA_CT_DREG: u16 = 1;
 const NFTA_CT_KEY: u16 = 2;
+const IPS_HELPER: u32 = 1 << 13;
+const NFTA_FIB_DREG: u16 = 1;
+const NFTA_FIB_RESULT: u16 = 2;
+const NFTA_FIB_FLAGS: u16 = 3;
+const NFT_FIB_RESULT_OIFNAME: u32 = 2;
+const FIB_BY_SOURCE_AND_MARK: u32 = 1 | 4;
 pub(super) const NFTA_COUNTER_PACKETS: u16 = 2;
 pub(super) const USER_DATA_COMMENT: u8 = 0;
 
@@ -104,10 +110,68 @@ impl Rule {
     }
 
     pub fn in_states(self, states: u32) -> Self {
-        let state = libc::NFT_CT_STATE as u32;
-        self.untyped("ct", &[(NFTA_CT_DREG, REGISTER), (NFTA_CT_KEY, state)])
-            .mask(states.to_ne_bytes().into())
-            .compare(Operator::NotEqual, vec![0; 4])
+        self.conntrack_has_any(libc::NFT_CT_STATE, states)
+    }
+
+    /// `ct helper` would not do: it matches only the connections that a helper has expected.
+    pub fn with_helper(self) -> Self {
+        self.conntrack_has_any(libc::NFT_CT_STATUS, IPS_HELPER)
+    }
+
+    pub fn sent_by_this_host(self) -> Self {
+        (self.load_meta(MetaKey::Iif)).compare(Operator::Equal, vec![0; 4])
+    }
+
+    pub fn to_ports(self, ports: &RangeInclusive<u16>) -> Self {
+        self.load_payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
+            .compare(
+                Operator::GreatherThanEqual,
+                ports.start().to_be_bytes().into(),
+            )
+            .compare(Operator::LessThanEqual, ports.end().to_be_bytes().into())
+    }
+
+    /// Only after [`Rule::family`].
+    pub fn dscp(self, family: Family, dscp: u8) -> Self {
+        let bytes = |bits: u8| match family {
+            Family::V4 => vec![bits << 2],
+            Family::V6 => (u16::from(bits) << 6).to_be_bytes().into(),
+        };
+        let loaded = match family {
+            Family::V4 => self.load_header(1, 1),
+            Family::V6 => self.load_header(0, 2),
+        };
+        (loaded.mask(bytes(0x3f))).compare(Operator::Equal, bytes(dscp))
+    }
+
+    pub fn marked(self, value: u32, mask: u32) -> Self {
+        (self.load_meta(MetaKey::Mark))
+            .mask(mask.to_ne_bytes().into())
+            .compare(Operator::Equal, value.to_ne_bytes().into())
+    }
+
+    /// The route to its source, for a packet with its mark, leads out by `interface`.
+    pub fn way_back_by(self, interface: &str) -> Self {
+        let lookup = [
+            (NFTA_FIB_DREG, REGISTER),
+            (NFTA_FIB_RESULT, NFT_FIB_RESULT_OIFNAME),
+            (NFTA_FIB_FLAGS, FIB_BY_SOURCE_AND_MARK),
+        ];
+        self.untyped("fib", &lookup).named(interface)
+    }
+
+    /// Turns the last test for equality or inequality into the other.
+    pub fn negated(mut self) -> Self {
+        if let Some((_, Expressions::Cmp(comparison))) = self.steps.last_mut() {
+            for part in comparison {
+                match part {
+                    Cmp::Op(op @ Operator::Equal) => *op = Operator::NotEqual,
+                    Cmp::Op(op @ Operator::NotEqual) => *op = Operator::Equal,
+                    _ => {}
+                }
+            }
+        }
+        self
     }
 }
 
@@ -149,12 +213,33 @@ impl Rule {
 
     pub fn snat_to_own_source(self, family: Family) -> Self {
         let (offset, length) = source_place(family);
+        self.load_header(offset, length).snat(family)
+    }
+
+    pub fn snat_to(self, address: IpAddr) -> Self {
+        (self.store(Register::Reg1, DataAttribute::Value(octets(address))))
+            .snat(Family::of(address))
+    }
+
+    /// Changes only the bits in `mask`.
+    pub fn set_mark(self, value: u32, mask: u32) -> Self {
+        let store = vec![
+            Meta::Key(MetaKey::Mark),
+            Meta::SourceRegister(Register::Reg1),
+        ];
+        self.load_meta(MetaKey::Mark)
+            .mask_and_flip((!mask).to_ne_bytes().into(), value.to_ne_bytes().into())
+            .then("meta", Expressions::Meta(store))
+    }
+
+    /// To the address that was loaded last.
+    fn snat(self, family: Family) -> Self {
         let translation = [
             (NFTA_NAT_TYPE, libc::NFT_NAT_SNAT as u32),
             (NFTA_NAT_FAMILY, protocol(family).into()),
             (NFTA_NAT_REG_ADDR_MIN, REGISTER),
         ];
-        (self.load_header(offset, length)).untyped("nat", &translation)
+        self.untyped("nat", &translation)
     }
 }
 
@@ -171,21 +256,37 @@ impl Rule {
     }
 
     fn load_header(self, offset: u32, length: u32) -> Self {
+        self.load_payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, length)
+    }
+
+    fn load_payload(self, base: i32, offset: u32, length: u32) -> Self {
         let load = vec![
             Payload::DestinationRegister(Register::Reg1),
-            Payload::Base(libc::NFT_PAYLOAD_NETWORK_HEADER as u32),
+            Payload::Base(base.cast_unsigned()),
             Payload::Offset(offset),
             Payload::Len(length),
         ];
         self.then("payload", Expressions::Payload(load))
     }
 
+    fn conntrack_has_any(self, key: i32, bits: u32) -> Self {
+        let load = [(NFTA_CT_DREG, REGISTER), (NFTA_CT_KEY, key.cast_unsigned())];
+        (self.untyped("ct", &load))
+            .mask(bits.to_ne_bytes().into())
+            .compare(Operator::NotEqual, vec![0; 4])
+    }
+
     fn mask(self, mask: Vec<u8>) -> Self {
+        let none = vec![0; mask.len()];
+        self.mask_and_flip(mask, none)
+    }
+
+    fn mask_and_flip(self, mask: Vec<u8>, flipped: Vec<u8>) -> Self {
         let bitwise = vec![
             Bitwise::SourceRegister(Register::Reg1),
             Bitwise::DestinationRegister(Register::Reg1),
             Bitwise::Length(mask.len() as u32),
-            Bitwise::Xor(DataAttribute::Value(vec![0; mask.len()])),
+            Bitwise::Xor(DataAttribute::Value(flipped)),
             Bitwise::Mask(DataAttribute::Value(mask)),
         ];
         self.then("bitwise", Expressions::Bitwise(bitwise))

@@ -39,6 +39,8 @@ pub struct Repair {
     pub chains: Vec<&'static str>,
     /// Another program had changed what this process wrote.
     pub was_damaged: bool,
+    /// There was no such table.
+    pub was_missing: bool,
 }
 
 impl Table {
@@ -49,10 +51,17 @@ impl Table {
         }
     }
 
-    /// The counts of drops survive a repair.
+    /// The counts of drops survive a repair. Without chains there is no table.
     pub fn ensure(&mut self, chains: Vec<Chain>) -> io::Result<Repair> {
         let names: Vec<_> = chains.iter().map(|chain| chain.name).collect();
         let (before, drops) = Listing::read(self.name, &names)?;
+        if chains.is_empty() {
+            self.written = None;
+            if before.has_table() {
+                Self::named(self.name).remove()?;
+            }
+            return Ok(Repair::default());
+        }
         let expected = (self.written.as_ref()).filter(|(written, _)| *written == chains);
         if expected.is_some_and(|(_, listing)| *listing == before) {
             return Ok(Repair::default());
@@ -66,6 +75,7 @@ impl Table {
         let repair = Repair {
             chains: differed.collect(),
             was_damaged,
+            was_missing: !before.has_table(),
         };
         // A firewall's reload may have flushed it again already.
         let rules: usize = chains.iter().map(|chain| chain.rules.len()).sum();

@@ -14,7 +14,7 @@ use netlink_packet_netfilter::nftables::{
 use synrace_net::Family;
 
 use super::effects::{self, NFTA_CT_DREG, NFTA_EXTHDR_SREG, NFTA_XT_NAME};
-use super::model::{Action, Entry, InterfaceTest, Rule};
+use super::model::{self, Action, Entry, InterfaceTest, Rule};
 use crate::attributes::{attribute, untyped, untyped_text};
 
 const NFTA_NAT_TYPE: u16 = 1;
@@ -24,6 +24,11 @@ const NFTA_FIB_FLAGS: u16 = 3;
 const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
 const FIB_BY_SOURCE_AND_IIF: u32 = 1 | 8;
 const FIB_BY_DESTINATION: u32 = 2;
+const FIB_BY_MARK: u32 = 4;
+const NFTA_OBJREF_IMM_TYPE: u16 = 1;
+const NFT_OBJECT_CT_HELPER: u32 = 3;
+const XT_CT_HELPER_AT: usize = 12;
+const XT_RPFILTER_VALID_MARK: u8 = 2;
 const NFTA_FIB_DREG: u16 = 1;
 const NFTA_CT_KEY: u16 = 2;
 const CT_STATE_NEW: u32 = 8;
@@ -378,6 +383,9 @@ impl Decoder<'_> {
                 self.rule.checks_reverse_path |= flags & FIB_BY_SOURCE_AND_IIF
                     == FIB_BY_SOURCE_AND_IIF
                     && number(NFTA_FIB_RESULT) != Some(NFT_FIB_RESULT_ADDRTYPE);
+                if flags & FIB_BY_MARK != 0 {
+                    self.rule.reverse_lookup = model::Lookup::ByMark;
+                }
                 if flags & FIB_BY_DESTINATION != 0
                     && number(NFTA_FIB_RESULT) == Some(NFT_FIB_RESULT_ADDRTYPE)
                 {
@@ -390,6 +398,11 @@ impl Decoder<'_> {
                     mask: u32::MAX,
                 });
                 loaded = number(NFTA_CT_DREG).zip(field);
+            }
+            // A map of objects does not say of which type they are.
+            "objref" => {
+                self.rule.assigns_helper |=
+                    number(NFTA_OBJREF_IMM_TYPE).is_none_or(|kind| kind == NFT_OBJECT_CT_HELPER);
             }
             "match" | "target" => return self.iptables_extension(name, attributes),
             "limit" | "range" | "quota" => self.rule.traffic.is_narrower = true,
@@ -421,7 +434,16 @@ impl Decoder<'_> {
             "rpfilter" => {
                 let is_strict = info.first().is_some_and(|f| f & XT_RPFILTER_LOOSE == 0);
                 self.rule.checks_reverse_path |= is_strict;
+                if info
+                    .first()
+                    .is_some_and(|f| f & XT_RPFILTER_VALID_MARK != 0)
+                {
+                    self.rule.reverse_lookup = model::Lookup::ByMark;
+                } else if self.rule.traffic.family == Some(Family::V6) {
+                    self.rule.reverse_lookup = model::Lookup::ByEntrance;
+                }
             }
+            "CT" => self.rule.assigns_helper |= info.get(XT_CT_HELPER_AT).is_some_and(|c| *c != 0),
             "addrtype" => {
                 // The source's types come first, and the flags that invert a test last.
                 let types = [[0; 2], XT_ADDRTYPE_LOCAL.to_ne_bytes(), [0; 2], [0; 2]];

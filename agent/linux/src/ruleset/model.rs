@@ -55,6 +55,8 @@ pub struct Rule {
     pub exits: Vec<InterfaceTest>,
     pub traffic: Traffic,
     pub checks_reverse_path: bool,
+    pub reverse_lookup: Lookup,
+    pub assigns_helper: bool,
     /// It matches only packets that open a connection.
     pub is_for_new: bool,
     /// It matches only packets that were sent to the router's own address, as a port forward's are.
@@ -68,6 +70,16 @@ pub struct Rule {
     /// Equal for rules that differ only in their exits, counters, logging and comments.
     pub signature: String,
     pub(super) steps: Vec<Step>,
+}
+
+/// What a reverse-path check tells the routing rules, beside the packet's addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Lookup {
+    #[default]
+    ByAddress,
+    ByMark,
+    /// The interface that the packet came in on.
+    ByEntrance,
 }
 
 /// The conditions of a rule that a `[[rule]]` can express.

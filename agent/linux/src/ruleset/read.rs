@@ -71,8 +71,18 @@ pub fn demands(ours: &[&str], passages: &Passages) -> anyhow::Result<Demands> {
     })
 }
 
-/// With a reader for each table, by its title.
+/// With a reader for each table, by its title. It starts again if a table vanishes meanwhile.
 fn read_tables(ours: &[&str]) -> io::Result<(Ruleset, BTreeMap<String, Reader>)> {
+    for _ in 0..3 {
+        match read_tables_once(ours) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            outcome => return outcome,
+        }
+    }
+    read_tables_once(ours)
+}
+
+fn read_tables_once(ours: &[&str]) -> io::Result<(Ruleset, BTreeMap<String, Reader>)> {
     let (mut ruleset, mut readers) = (Ruleset::default(), BTreeMap::new());
     for (family, keyword, only) in [
         (TableFamily::Inet, "inet", None),

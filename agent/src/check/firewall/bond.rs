@@ -1,7 +1,7 @@
 //! Finds the rules that overlook the bond's device, on which the replies to bonded flows come in.
 
 use synrace_core::names::BOND_DEVICES;
-use synrace_linux::ruleset::{Action, Chain, Rule};
+use synrace_linux::ruleset::{Action, Chain, Lookup, Rule};
 
 use crate::check::finding::{Finding, Severity};
 use crate::check::router::Router;
@@ -22,9 +22,9 @@ pub fn examine(router: Router, chains: &[Chain]) -> Vec<Finding> {
             && !rule.checks_reverse_path
     };
     let judge = |rule: &Rule| match takes(rule, DEVICE) {
-        true if rule.checks_reverse_path => Some(format!(
-            "is a strict reverse-path check, which drops the bond's replies; make it loose, or \
-             exempt {DEVICE}"
+        true if rule.checks_reverse_path && rule.reverse_lookup != Lookup::ByMark => Some(format!(
+            "is a strict reverse-path check, which drops the bond's replies; have it use the mark \
+             (`fib saddr . mark . iif oif`, or `--validmark`), or exempt {DEVICE}"
         )),
         false if is_for_links(rule) && bears_on_replies(rule) => Some(format!(
             "is for what comes in on the links, but the bond's replies come in on {DEVICE}; add \

@@ -2,6 +2,7 @@
 //! routed to, not the one that it takes, and our NAT chain comes before the user's.
 
 mod bond;
+mod helpers;
 mod replacement;
 mod skipped;
 #[cfg(test)]
@@ -16,7 +17,7 @@ use synrace_linux::ruleset::{Action, Chain, Hook, InterfaceTest, Rule, Ruleset, 
 
 use super::finding::{Finding, Severity};
 use super::router::Router;
-use crate::install::nat_table;
+use crate::install::{nat_table, reverse_path};
 
 /// What can reach a chain.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -221,12 +222,21 @@ impl<'a> Walk<'a> {
         possible: LinkSet,
         is_alike: bool,
     ) -> Option<Finding> {
-        if rule.checks_reverse_path && !matched.entrances.is_empty() && self.router.links.len() > 1
-        {
+        let drops_replies = |family| {
+            let links = self.carrying(Some(family));
+            matched.traffic.family.is_none_or(|only| only == family)
+                && links.has_several()
+                && links.intersects(matched.entrances)
+                && !reverse_path::passes_on_links(family, rule.reverse_lookup)
+        };
+        if rule.checks_reverse_path && Family::ALL.into_iter().any(drops_replies) {
             return Some(Severity::Warning.says(format!(
-                "{place} is a strict reverse-path check, which drops replies on all links but one; \
-                 make it loose (`fib saddr oif`, or `-m rpfilter --loose`), or exempt the links"
+                "{place} is a strict reverse-path check without the mark, which drops IPv6 replies \
+                 on all links but one; write it as `fib saddr . mark . iif oif`"
             )));
+        }
+        if rule.assigns_helper {
+            return helpers::in_the_bond(self.router, place, matched.traffic);
         }
         let translates = matches!(rule.action, Action::Masquerade | Action::Snat(_));
         if translates && matched.traffic.family != Some(Family::V6) {

@@ -1,1 +1,4 @@
-
+mod helpers;
+mod ip_rules;
+mod reverse_path;
+mod services;

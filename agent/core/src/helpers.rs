@@ -1,0 +1,105 @@
+//! Picks the link for connections that have a conntrack helper. The kernel translates those before
+//! the datapath sees their first packet, so they cannot be raced.
+
+use std::net::IpAddr;
+
+use synrace_common::{Family, LinkSet};
+
+use crate::config::{Fallback, Rule, Via};
+use crate::links::Link;
+use crate::routes::{Selector, selectors};
+use crate::snapshot::Verdicts;
+
+/// The source that the first selector to match gives a connection. With none it is left to the
+/// datapath, which bonds or drops it.
+pub fn sources(verdicts: &Verdicts) -> Vec<(Selector, Option<IpAddr>)> {
+    let defaults = Rule::default();
+    let rules = verdicts.snapshot.config.rule.iter().chain([&defaults]);
+    let steered = rules.filter(|rule| rule.via != Via::Bypass);
+    let for_rule = |rule| {
+        selectors(rule).into_iter().map(move |selector| {
+            let link = link_for(rule, selector.family, verdicts);
+            let source = link.and_then(|link| link.uplink(selector.family).address);
+            (selector, source)
+        })
+    };
+    steered.flat_map(for_rule).collect()
+}
+
+/// The addresses of the links that a datagram flow need not leave.
+pub fn tenable_addresses(verdicts: &Verdicts) -> Vec<IpAddr> {
+    let of_family = |family: Family| {
+        let healthy = verdicts.site.healthy[family as usize];
+        (verdicts.snapshot.links.iter())
+            .filter(move |link| healthy.contains(link.slot) && !verdicts.is_outranked(link, family))
+            .filter_map(move |link| link.uplink(family).address)
+    };
+    Family::ALL.into_iter().flat_map(of_family).collect()
+}
+
+/// Round-trip times play no part, since each change of mind rewrites the kernel's table.
+fn link_for<'a>(rule: &Rule, family: Family, verdicts: &'a Verdicts) -> Option<&'a Link> {
+    let (site, index) = (&verdicts.site, family as usize);
+    let falls_back = rule.fallback == Fallback::Any;
+    if rule.via == Via::Bond && (!falls_back || site.bond.families >> index & 1 != 0) {
+        return None;
+    }
+    let place = |link: &Link| rule.links().iter().position(|name| *name == link.name);
+    let is_in = |set: LinkSet, link: &Link| set.contains(link.slot);
+    (verdicts.snapshot.links.iter())
+        .filter(|link| is_in(site.usable[index], link) && (falls_back || place(link).is_some()))
+        .min_by_key(|link| {
+            (
+                is_in(site.shunned[index], link),
+                !is_in(site.healthy[index], link),
+                place(link).is_none(),
+                link.tier,
+                is_in(site.benched[index] | site.demoted, link),
+                place(link),
+                link.handicap,
+            )
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::snapshot::tests::verdicts;
+
+    fn link_number(rule: &str, change: impl Fn(&mut Verdicts)) -> Option<usize> {
+        let mut verdicts = verdicts(3, "");
+        change(&mut verdicts);
+        let link = link_for(&toml::from_str(rule).unwrap(), Family::V4, &verdicts);
+        link.map(|link| link.slot + 1)
+    }
+
+    #[test]
+    fn a_rule_falls_back_only_if_it_may() {
+        let only_wan2_works = |verdicts: &mut Verdicts| verdicts.site.healthy[0] = LinkSet::of(1);
+        let (named, confined) = (
+            "via = ['wan3', 'wan1']",
+            "via = ['wan3']\nfallback = 'drop'",
+        );
+        assert_eq!(link_number(named, |_| {}), Some(3));
+        assert_eq!(link_number(named, only_wan2_works), Some(2));
+        assert_eq!(link_number(confined, only_wan2_works), Some(3));
+        assert_eq!(
+            link_number(confined, |v| v.site.usable[0] = LinkSet::of(1)),
+            None
+        );
+        assert_eq!(
+            link_number("", |v| v.site.shunned[0] = LinkSet::of(0)),
+            Some(2)
+        );
+    }
+
+    #[test]
+    fn the_bond_keeps_its_traffic() {
+        assert_eq!(
+            link_number("via = 'bond'", |v| v.site.bond.families = 1),
+            None
+        );
+        assert_eq!(link_number("via = 'bond'\nfallback = 'drop'", |_| {}), None);
+        assert_eq!(link_number("via = 'bond'", |_| {}), Some(1));
+    }
+}
