@@ -15,36 +15,60 @@
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
+static __always_inline enum outcome depart(struct __sk_buff *skb, struct site *site, __u32 link)
+{
+	const struct port *port = &link_at(site, link)->port;
+
+	if (take_note(skb, NOTE_DONE) || !is_untagged_ip(skb))
+		return PASS;
+	if (take_note(skb, NOTE_RESOLVE))
+		return resolve_gateway(skb, site, link);
+	if (take_note(skb, NOTE_LEARN))
+		return learn_gateway(skb, site, link);
+	if (port->has_ethernet && !is_for_made_up_hop(skb) && is_passing_through(skb, site, port))
+		return PASS;
+	return outbound(skb, site, link);
+}
+
 SEC("classifier")
 int wan_egress(struct __sk_buff *skb)
 {
 	struct site *config = only_entry(&site);
-	__u32 link;
+	__u32 link = config ? link_index(config, skb->ifindex) : NO_LINK_INDEX;
+	int verdict;
 
 	if (is_for_conntrack(skb))
 		return verdict_of(DROPPED + CONNTRACK_FIN);
-	if (take_note(skb, NOTE_DONE) || !is_ip(skb) || !config)
+	if (!config || link == NO_LINK_INDEX)
 		return verdict_of(PASS);
-	link = link_index(config, skb->ifindex);
-	if (link == NO_LINK_INDEX)
-		return verdict_of(PASS);
-	if (take_note(skb, NOTE_RESOLVE))
-		return verdict_of(resolve_gateway(skb, config, link));
-	if (take_note(skb, NOTE_LEARN))
-		return verdict_of(learn_gateway(skb, config, link));
-	return verdict_of(outbound(skb, config, link));
+	verdict = verdict_of(depart(skb, config, link));
+	if (verdict == TC_ACT_UNSPEC)
+		note_departure(skb, link);
+	return verdict;
 }
 
 static __always_inline bool is_new_arrival(struct __sk_buff *skb)
 {
-	return !take_note(skb, NOTE_DONE) && !is_for_conntrack(skb) && is_ip(skb) &&
-	       skb->pkt_type == PACKET_HOST;
+	return !take_note(skb, NOTE_DONE) && !is_for_conntrack(skb) && skb->pkt_type == PACKET_HOST &&
+	       (is_untagged_ip(skb) || is_priority_tagged_ip(skb));
+}
+
+static __always_inline int verdict_on_arrival(struct __sk_buff *skb, enum outcome outcome)
+{
+	int verdict = verdict_of(outcome);
+
+	if (verdict == TC_ACT_REDIRECT)
+		drop_priority_tag(skb);
+	return verdict;
 }
 
 /* Functions of their own, so that the fast path and the rest do not share a stack. */
 __noinline enum outcome inbound_fast_path(struct __sk_buff *skb, __u32 has_ethernet)
 {
-	return has_ethernet ? tc_fast_path(skb, ETH_HLEN, INBOUND) : tc_fast_path(skb, 0, INBOUND);
+	if (has_ethernet)
+		return tc_fast_path(skb, ETH_HLEN, INBOUND);
+	TRY(align_ip_header(skb));
+	return tc_fast_path(skb, 0, INBOUND);
 }
 
 __noinline enum outcome outbound_fast_path(struct __sk_buff *skb)
@@ -65,7 +89,7 @@ int wan_ingress(struct __sk_buff *skb)
 	if (link == NO_LINK_INDEX)
 		return verdict_of(PASS);
 	outcome = inbound_fast_path(skb, link_at(config, link)->port.has_ethernet);
-	return verdict_of(outcome == NEXT ? inbound(skb, link) : outcome);
+	return verdict_on_arrival(skb, outcome == NEXT ? inbound(skb, link) : outcome);
 }
 
 SEC("classifier")
@@ -79,7 +103,7 @@ int lan_ingress(struct __sk_buff *skb)
 	outcome = outbound_fast_path(skb);
 	if (outcome == NEXT && (config->skips_netfilter || is_plain_reset(skb)))
 		outcome = outbound_from_lan(skb);
-	return verdict_of(outcome);
+	return verdict_on_arrival(skb, outcome);
 }
 
 SEC("classifier")
@@ -90,10 +114,11 @@ int lan_egress(struct __sk_buff *skb)
 
 	if (is_for_conntrack(skb))
 		return verdict_of(DROPPED + CONNTRACK_FIN);
-	if (take_note(skb, NOTE_DONE) || take_note(skb, NOTE_NO_LEASE) || !is_ip(skb) || !skb->ingress_ifindex || !config)
+	if (take_note(skb, NOTE_DONE) || take_note(skb, NOTE_NO_LEASE) || !is_untagged_ip(skb) ||
+	    !skb->ingress_ifindex || !config)
 		return verdict_of(PASS);
 	link = link_index(config, skb->ingress_ifindex);
-	if (link != NO_LINK_INDEX)
+	if (link != NO_LINK_INDEX && is_sent_from(skb, lan_at(config, lan_index(skb->ifindex))))
 		observe_forwarded(skb, config, link);
 	return verdict_of(PASS);
 }

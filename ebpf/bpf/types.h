@@ -95,7 +95,7 @@ struct race {
 	__u32 first_refusal_us;
 	__u32 winner;
 	__u32 answers;
-	__u32 subject;      /* a hash of what a datagram's answer must repeat */
+	__u32 subject;      /* a hash of what a datagram's answer must repeat, or the winning SYN-ACK's ISN */
 	link_set entrants;  /* none if the flow has had no race */
 	link_set owners;    /* the links on which the source stays as it is */
 	link_set picked;    /* the entrants that were believed to work when it began */
@@ -205,6 +205,14 @@ struct datagram_race_key {
 	struct flow_key flow;
 	__u16 query; /* the DNS ID, as on the wire; 0 for QUIC */
 	__u8 unused[6];
+};
+
+/* On which links a DNS server serves us. Its key is its address. */
+struct resolver {
+	__u32 last_seen; /* its latest real answer over UDP */
+	link_set served;
+	link_set tried;
+	__u8 unused[2];
 };
 
 struct mapping_key {

@@ -1,5 +1,6 @@
 //! `cargo xtask`: installs what is missing, builds as the user, and runs the lab as root.
 
+mod fuzz;
 mod isolation;
 mod package;
 mod packages;
@@ -46,6 +47,8 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Fuzz the datapath's parsers and the nftables decoder
+    Fuzz(fuzz::Options),
     /// Count the instructions that synrace, masquerade and an nftables flowtable take, in QEMU
     Instructions {
         /// Flags of `bench`, such as --contenders xdp
@@ -86,6 +89,7 @@ fn perform(task: Task, yes: bool) -> Result<()> {
             prepare(&[packages::BUILD, packages::LAB], yes)?;
             run_in_lab("synrace-experiments", &arguments)
         }
+        Task::Fuzz(options) => fuzz::run(&options, yes),
         Task::Instructions { arguments } => vm::count_instructions(&arguments, yes),
         Task::Package => {
             prepare(&[packages::BUILD, packages::PACKAGING], yes)?;

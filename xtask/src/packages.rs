@@ -60,6 +60,12 @@ pub const UDP_PEERS: &[Need] = &[
     need("openssl version", &["openssl"]),
 ];
 
+/// libFuzzer with the sanitizers, and what puts names to their addresses.
+pub const FUZZING: &[Need] = &[
+    need("dpkg -L libclang-rt-dev", &["libclang-rt-dev"]),
+    need("llvm-symbolizer --version", &["llvm"]),
+];
+
 /// What the bond's speed is compared with.
 pub const RIVALS: &[Need] = &[
     need("wireguard-go --version", &["wireguard-go"]),
@@ -154,7 +160,7 @@ impl Need {
         };
         let mut command = Command::new(program);
         command
-            .arg(argument)
+            .args(argument.split(' '))
             .stdout(Stdio::null())
             .stderr(Stdio::null());
         search_path().is_ok_and(|path| {

@@ -15,5 +15,6 @@ pub mod ruleset;
 pub mod sysctls;
 pub mod tc_filters;
 pub mod tun;
+pub mod tunnels;
 pub mod watch;
 pub mod xdp_features;

@@ -8,6 +8,7 @@ mod machine;
 mod metering;
 mod policy;
 mod router;
+mod tunnels;
 
 use std::io::Write;
 use std::iter::once;
@@ -78,11 +79,14 @@ pub fn warn_about_firewall(snapshot: Snapshot) {
 
 fn log_warnings(Snapshot { config, links, .. }: &Snapshot) {
     let mut findings = match network::current().context("cannot read the network") {
-        Ok(ref network) => examine_firewall(Router {
-            config,
-            network,
-            links,
-        }),
+        Ok(ref network) => {
+            let router = Router {
+                config,
+                network,
+                links,
+            };
+            [tunnels::examine(router), examine_firewall(router)].concat()
+        }
         Err(error) => vec![failure(&error)],
     };
     findings.retain(|finding| finding.severity <= Severity::Warning);
@@ -143,6 +147,7 @@ fn examine_router(
         links: &links::discover(config, &network, &site),
     };
     findings.extend(machine::examine(router, &sysctls::read));
+    findings.extend(tunnels::examine(router));
     findings.extend(metering::modems(router, Path::new("/sys/class/net")));
     if let Some(bond) = bond {
         findings.extend(is_privileged.then(|| bond::key(bond)));

@@ -19,7 +19,7 @@ use synrace_linux::files::remove_if_present;
 use super::maps::{Cell, Table};
 use super::stored::Stored;
 
-pub const MAPS: [&str; 25] = [
+pub const MAPS: [&str; 26] = [
     "layout",
     "flows",
     "flow_cache",
@@ -39,6 +39,7 @@ pub const MAPS: [&str; 25] = [
     "rules",
     "matches",
     "affinities",
+    "resolvers",
     "odds",
     "pulse",
     "learned",

@@ -50,6 +50,8 @@ LRU_MAP(bonded, struct arrival_key, struct bonded_flow);
 LRU_MAP(affinities, struct pair_key, struct remembered_link);
 LRU_MAP(odds, struct pair_key, struct odds);
 
+MAP(resolvers, LRU_HASH, struct address, struct resolver, 4096);
+
 /* How many entries of `ports` have each hash. Most lookups there would miss, and this spares them. */
 #define PORT_FILTER_BITS 14
 MAP(port_filter, ARRAY, __u32, __u64, 1 << PORT_FILTER_BITS);

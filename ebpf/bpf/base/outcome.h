@@ -60,6 +60,8 @@ enum note {
 	NOTE_LEARN,         /* it has: remember it */
 	NOTE_FOR_CONNTRACK, /* our own, and not to leave the router */
 	NOTE_NO_LEASE,      /* on its way to a LAN, where there is nothing to learn from it */
+	NOTE_ALIGNED,       /* it has come in once more, so that it starts with its IP header */
+	NOTE_LEFT = 0x5b00, /* by a link, whose number packet/stacking.h adds */
 };
 
 static __always_inline bool take_note(struct __sk_buff *skb, enum note note)

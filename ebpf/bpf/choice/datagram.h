@@ -6,10 +6,10 @@
 #include "table/mappings.h"
 
 /* A datagram flow leaves a dead link for any live one, and a standby link for a better tier. */
-static __always_inline bool can_stay(struct site *site, __u32 link, __u32 choices, __u32 family)
+static __always_inline bool can_stay(struct site *site, const struct packet *p, __u32 link, __u32 choices)
 {
-	return contains(healthy_links(site, family) ?: usable_links(site, family), link) &&
-	       !(outranking(site, link, family) & choices);
+	return contains((healthy_links(site, p->family) ?: usable_links(site, p->family)) & ~p->wrapper, link) &&
+	       !(outranking(site, link, p->family) & choices & ~p->wrapper);
 }
 
 /* Keeps the socket's mapping alive, and on a link where it can stay. */
@@ -25,7 +25,7 @@ static __always_inline void keep_mapping(struct site *site, const struct packet 
 		add_mapping(p, flow);
 	else if (!BELONGS_TO(mapping, p, SOURCE))
 		return;
-	else if (can_stay(site, mapping->link, mapping->choices, p->family))
+	else if (can_stay(site, p, mapping->link, mapping->choices))
 		mapping->last_seen = p->now;
 	else
 		*mapping = mapping_for(p, flow);
@@ -45,10 +45,10 @@ __noinline enum outcome place_datagram_flow(const struct packet *p, struct flow 
 	mapping = own_mapping(config, p, p->key.wan_port);
 	/* A flow that our side opened has no caller, though a late reply may look like one. */
 	caller = flow->choices ? 0 : called_on(p) & allowed_by(rule);
-	if (caller && can_stay(config, one_of(caller, 0), 0, p->family)) {
+	if (caller && can_stay(config, p, one_of(caller, 0), 0)) {
 		link = caller;
 		choices = 0;
-	} else if (mapping && can_stay(config, mapping->link, mapping->choices | rule->links, p->family) &&
+	} else if (mapping && can_stay(config, p, mapping->link, mapping->choices | rule->links) &&
 		   contains(allowed_by(rule), mapping->link)) {
 		link = 1 << bounded(mapping->link, MAX_LINKS);
 		choices = (mapping->choices | rule->links) & allowed_by(rule);
@@ -102,8 +102,7 @@ __noinline enum outcome track_outbound_datagram(struct __sk_buff *skb, struct pa
 	if (!p || !flow || !config)
 		return IMPOSSIBLE;
 	keep_flow(config, p, flow);
-	must_move = is_stranded(config, flow, p->family) ||
-		    !can_stay(config, flow->link, flow->choices, p->family);
+	must_move = is_stranded(config, flow, p->family) || !can_stay(config, p, flow->link, flow->choices);
 	/* A reply may have set `last_seen`, and keeps no mapping alive. */
 	if (!must_move && flow->last_seen == p->now && (flow->state != ESTABLISHED || !needs_mapping(p)))
 		return NEXT;

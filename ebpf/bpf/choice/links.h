@@ -8,11 +8,17 @@
 
 #include "choice/affinity.h"
 #include "choice/liveness.h"
+#include "choice/resolvers.h"
 #include "choice/rules.h"
 
 static __always_inline bool is_raced(enum algorithm algorithm)
 {
 	return algorithm == RACE || algorithm == ADAPTIVE;
+}
+
+static __always_inline bool has_strict_affinity(const struct rule *rule)
+{
+	return rule->affinity != BY_FLOW && rule->affinity != SOFT;
 }
 
 static __always_inline __u32 allowed_by(const struct rule *rule)
@@ -23,7 +29,7 @@ static __always_inline __u32 allowed_by(const struct rule *rule)
 /* Every link that the flow may use at all. A draining one is the last resort. */
 static __always_inline __u32 permitted_links(struct site *site, const struct packet *p, const struct rule *rule)
 {
-	__u32 links = usable_links(site, p->family) & allowed_by(rule);
+	__u32 links = usable_links(site, p->family) & allowed_by(rule) & ~p->wrapper;
 
 	return links & ~site->shunned[bounded(p->family, 2)] ?: links;
 }
@@ -65,6 +71,8 @@ __noinline int racing_links(const struct packet *p)
 	/* Without the agent, nothing would ever let a benched link back in. */
 	if (p->has_agent)
 		links = links & ~config->benched[bounded(p->family, 2)] ?: links;
+	if (is_dns_stream(p, DESTINATION) && !has_strict_affinity(rule))
+		links = links & healthy & links_to_resolver(p) ?: links;
 	return links;
 }
 
@@ -213,7 +221,7 @@ static __always_inline __u32 entrants_for(const struct packet *syn, __u32 may_co
 	links = may_copy ? racing_links(syn) : 0;
 	dead = links & ~healthy_links(config, syn->family);
 	if (may_copy && is_raced(rule->algorithm)) {
-		if (rule->affinity == BY_FLOW || rule->affinity == SOFT)
+		if (!has_strict_affinity(rule))
 			return links;
 		remembered = recall_link(syn, rule->affinity);
 		return links & remembered & ~dead ? remembered | dead : links;

@@ -78,11 +78,13 @@ static __always_inline void store_macs(struct ethhdr *ethernet, const struct rou
 	copy_mac(ethernet->h_source, route->exit->mac);
 }
 
+/* `tag_size` bytes lie between the Ethernet header and the IP header. */
 static __always_inline int xdp_family(struct xdp_md *ctx, struct ethhdr *ethernet, void *end,
-				      const enum family family, const enum direction direction)
+				      const __u32 tag_size, const enum family family,
+				      const enum direction direction)
 {
 	struct action action __attribute__((aligned(8)));
-	void *ip = ethernet + 1;
+	void *ip = (void *)(ethernet + 1) + tag_size;
 	struct route route;
 	struct plain p;
 
@@ -99,7 +101,11 @@ static __always_inline int xdp_family(struct xdp_md *ctx, struct ethhdr *etherne
 
 		*p.checksum = checksum || p.protocol == IPPROTO_TCP ? checksum : 0xffff;
 	}
-	store_macs(ethernet, &route);
+	store_macs(ip - ETH_HLEN, &route);
+	if (tag_size && bpf_xdp_adjust_head(ctx, tag_size)) {
+		TALLY(drops[REWRITE_FAILED]);
+		return XDP_DROP;
+	}
 	count_traffic(route.meter, traffic_of(p.length, p.headers, 1), direction);
 	TALLY(xdp_packets);
 	return bpf_redirect(route.exit->ifindex, 0);
@@ -109,14 +115,18 @@ static __always_inline int xdp_fast_path(struct xdp_md *ctx, const enum directio
 {
 	struct ethhdr *ethernet = (void *)(long)ctx->data;
 	void *end = (void *)(long)ctx->data_end;
+	struct vlan_tag *tag = (void *)(ethernet + 1);
 
-	if ((void *)(ethernet + 1) > end)
+	if ((void *)(tag + 1) > end)
 		return XDP_PASS;
 	if (ethernet->h_proto == bpf_htons(ETH_P_IP))
-		return xdp_family(ctx, ethernet, end, IPV4, direction);
+		return xdp_family(ctx, ethernet, end, 0, IPV4, direction);
 	if (ethernet->h_proto == bpf_htons(ETH_P_IPV6))
-		return xdp_family(ctx, ethernet, end, IPV6, direction);
-	return XDP_PASS;
+		return xdp_family(ctx, ethernet, end, 0, IPV6, direction);
+	if (!is_vlan_type(ethernet->h_proto) || !gives_ip_a_priority(tag))
+		return XDP_PASS;
+	return tag->inner_type == bpf_htons(ETH_P_IP) ? xdp_family(ctx, ethernet, end, sizeof(*tag), IPV4, direction) :
+							xdp_family(ctx, ethernet, end, sizeof(*tag), IPV6, direction);
 }
 
 static __always_inline bool add_ethernet(struct __sk_buff *skb, const struct route *route)

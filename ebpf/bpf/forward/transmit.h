@@ -2,7 +2,7 @@
 /* Puts a finished packet on a link, which need not be the link it was routed to. */
 #pragma once
 
-#include "packet/packet.h"
+#include "packet/framing.h"
 
 #define AF_INET 2
 #define AF_INET6 10
@@ -87,6 +87,7 @@ static __always_inline enum outcome transmit(struct __sk_buff *skb, struct packe
 static __always_inline void transmit_copy(struct __sk_buff *skb, struct site *site,
 					  struct packet *p, __u32 link)
 {
+	drop_priority_tag(skb);
 	if (frame_for_link(skb, p, link) != NEXT ||
 	    bpf_clone_redirect(skb, link_at(site, link)->port.ifindex, 0))
 		TALLY(drops[COPY_FAILED]);

@@ -10,6 +10,7 @@
 #include "hooks/bond.h"
 #include "hooks/direct.h"
 #include "packet/reset.h"
+#include "packet/stacking.h"
 #include "race/tcp_start.h"
 #include "race/udp.h"
 #include "table/migration.h"
@@ -271,6 +272,7 @@ static __always_inline enum outcome outbound(struct __sk_buff *skb, struct site 
 		.ip_at = has_ethernet ? ETH_HLEN : 0,
 		.link = link,
 		.steered = !has_ethernet || is_for_made_up_hop(skb),
+		.wrapper = wrapping_link(skb),
 	};
 	enum outcome outcome = parse(skb, &p);
 

@@ -72,6 +72,7 @@ struct packet {
 	__u8 quoted;     /* inside an ICMP error, so it may stop after 8 transport bytes */
 	__u8 link;       /* the link whose hook holds the packet */
 	__u8 steered;    /* routed to the made-up next hop, so the link is ours to choose */
+	link_set wrapper; /* the tunnel whose outer packet it is, and which therefore cannot carry it */
 	link_set exits;  /* the links by which it is to leave, */
 	link_set keepers; /* and those on which its source stays as it is */
 	__u8 owes_hop;   /* it goes past the kernel, which would have lowered its TTL */
@@ -102,13 +103,6 @@ static __always_inline __u32 ip_header_size(__u32 family)
 static __always_inline bool has_flags(const struct packet *p, __u8 among, __u8 flags)
 {
 	return (p->tcp_flags & among) == flags;
-}
-
-static __always_inline bool is_ip(const struct __sk_buff *skb)
-{
-	/* A frame that still has its tag is a VLAN's, on its way through the parent interface. */
-	return !skb->vlan_present &&
-	       (skb->protocol == bpf_htons(ETH_P_IP) || skb->protocol == bpf_htons(ETH_P_IPV6));
 }
 
 static __always_inline __u32 family_of(const struct __sk_buff *skb)
@@ -144,11 +138,16 @@ static __always_inline void *bytes_at(struct __sk_buff *skb, __u32 at, const __u
 {
 	void *bytes, *end;
 
+#ifdef __bpf__
 	/* clang would sometimes compute the field's address first, which the verifier forbids. */
 	asm volatile("%0 = *(u32 *)(%2 + %3); %1 = *(u32 *)(%2 + %4)"
 		     : "=&r"(bytes), "=&r"(end)
 		     : "r"(skb), "i"(offsetof(struct __sk_buff, data)),
 		       "i"(offsetof(struct __sk_buff, data_end)));
+#else /* in the fuzzer */
+	bytes = (void *)(long)skb->data;
+	end = (void *)(long)skb->data_end;
+#endif
 	bytes += at;
 	return bytes + size <= end ? bytes : NULL;
 }

@@ -75,7 +75,8 @@ static __always_inline enum outcome rewrite_address(struct __sk_buff *skb, struc
 __noinline enum outcome rewrite(struct __sk_buff *skb, struct packet *p, __u32 end,
 				const struct address *to, __u32 port)
 {
-	__be16 new_port = bpf_htons(port);
+	__be16 new_port = bpf_htons(port), checksum;
+	__u64 flags = 0;
 
 	if (!p || !to)
 		return IMPOSSIBLE;
@@ -85,9 +86,12 @@ __noinline enum outcome rewrite(struct __sk_buff *skb, struct packet *p, __u32 e
 					rewrite_address(skb, p, end, to, IPV4));
 	if (p->port[end] == port)
 		return NEXT;
+	/* A datagram without a checksum has nothing to cancel the change in skb->csum. */
+	if (p->kind == KIND_UDP && !LOAD(skb, p->checksum_at, checksum) && !checksum)
+		flags = BPF_F_RECOMPUTE_CSUM;
 	if (bpf_l4_csum_replace(skb, p->checksum_at, bpf_htons(p->port[end]), new_port,
 				sizeof(new_port) | zero_rule(p)) ||
-	    bpf_skb_store_bytes(skb, port_at(p, end), &new_port, sizeof(new_port), 0))
+	    bpf_skb_store_bytes(skb, port_at(p, end), &new_port, sizeof(new_port), flags))
 		return DROPPED + REWRITE_FAILED;
 	p->port[end] = port;
 	return NEXT;

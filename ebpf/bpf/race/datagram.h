@@ -30,7 +30,7 @@ __noinline int datagram_entrants(const struct packet *p, __u32 protocol)
 	if (!config || !rule || !is_raced(rule->algorithm))
 		return 0;
 	/* Every query is a new race, so racing any would spread the host over the links. */
-	if (protocol == RACED_DNS && rule->affinity != BY_FLOW && rule->affinity != SOFT)
+	if (protocol == RACED_DNS && has_strict_affinity(rule))
 		return 0;
 	links = racing_links(p);
 	/*

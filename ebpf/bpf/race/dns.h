@@ -140,6 +140,25 @@ __noinline enum outcome race_query(struct __sk_buff *skb, struct packet *p, stru
 	return leave_by(p, entrants, p->owner.links);
 }
 
+/* A query that was not raced went on its flow's link alone. */
+static __always_inline enum outcome pass_unraced_answer(const struct packet *p, const struct flow *flow,
+							const struct dns_header *answer)
+{
+	__u32 link = 1 << bounded(flow->link, MAX_LINKS);
+
+	if (p->link == flow->link && !is_dns_refusal(answer))
+		note_resolver_answer(p, link, link, 0);
+	return NEXT;
+}
+
+/* Each answer adds to what is known, be it the winner, a loser or a refusal. */
+static __always_inline enum outcome learn_from(const struct packet *p, const struct race *race,
+					       enum outcome outcome)
+{
+	note_resolver_answer(p, race->entrants, links_that(race, ANSWERED), links_that(race, HAS_REFUSED));
+	return outcome;
+}
+
 /* A packet that answers no raced query is neither elected nor dropped. */
 __noinline enum outcome judge_dns_answer(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
@@ -152,16 +171,16 @@ __noinline enum outcome judge_dns_answer(struct __sk_buff *skb, struct packet *p
 		return NEXT;
 	race = race_of_query(p, flow, answer.header.id);
 	if (!race || !has_entered(config, race, flow, p, &p->address[DESTINATION]))
-		return NEXT;
+		return pass_unraced_answer(p, flow, &answer.header);
 	/* A refusal need not repeat the question. */
 	if (answer.header.questions && (!read_question(skb, p, &answer) || subject_of(&answer) != race->subject))
 		return NEXT;
 	note_answer(p);
 	if (is_dns_refusal(&answer.header))
-		return judge_refusal(skb, p, flow, race);
+		return learn_from(p, race, judge_refusal(skb, p, flow, race));
 	/* The winner's later answers pass, so that a forged first one cannot shut out the true one. */
 	p->elected = wins(race, p, RACED_DNS) || race->winner == p->link;
-	return p->elected ? NEXT : DROPPED + LOST_RACE;
+	return learn_from(p, race, p->elected ? NEXT : DROPPED + LOST_RACE);
 }
 
 /* An error that quotes too little to show the ID is taken to be about the flow's latest query. */

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "choice/affinity.h"
+#include "choice/resolvers.h"
 #include "packet/reset.h"
 #include "race/head_start.h"
 #include "table/tcp_state.h"
@@ -14,7 +15,7 @@ static __always_inline void award_flow(struct site *site, const struct packet *s
 	__u8 link = syn_ack->link;
 
 	put_on_link(site, flow, link, syn_ack->family, flow->race.owners);
-	flow->client_ack = syn_ack->seq;
+	flow->client_ack = flow->race.subject = syn_ack->seq;
 	flow->last_seen = syn_ack->now;
 	flow->state = OPENING;
 	update_affinity(site, syn_ack, flow, remembered);
@@ -102,6 +103,16 @@ static __always_inline enum outcome judge_stale_ack(struct __sk_buff *skb, struc
 	return NEXT;
 }
 
+/* Sooner than any server gives up on an idle client. */
+#define HANG_UP_US (2 * US_PER_SECOND)
+
+/* Whether the server closes first, at once, and without having sent a byte. */
+static __always_inline bool hangs_up(const struct packet *p, const struct flow *flow)
+{
+	return p->tcp_flags & (FIN | RST) && !p->payload && p->seq == flow->race.subject + 1 &&
+	       !flow->sent_fin[OUTBOUND] && flow->state != CLOSED && age_us(&flow->race) < HANG_UP_US;
+}
+
 /* For a segment from a link that was in the flow's race. */
 __noinline enum outcome judge_segment(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
@@ -111,6 +122,8 @@ __noinline enum outcome judge_segment(struct __sk_buff *skb, struct packet *p, s
 		return IMPOSSIBLE;
 	if (has_flags(p, SYN | ACK, SYN | ACK))
 		return judge_syn_ack(skb, p, flow);
+	if (is_dns_stream(p, SOURCE) && flow->race.winner == p->link && hangs_up(p, flow))
+		note_resolver_hang_up(p);
 	if (flow->race.winner == p->link || (flow->state != RACING && flow->link == p->link))
 		return NEXT;
 	if (p->tcp_flags & RST)

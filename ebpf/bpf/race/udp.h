@@ -16,15 +16,15 @@ static __always_inline enum outcome race_datagram(struct __sk_buff *skb, struct 
 	return NEXT;
 }
 
+/* Any DNS answer is read, since it shows on which link its server serves us. */
 static __always_inline bool may_answer_race(const struct packet *p, const struct flow *flow)
 {
-	return flow->races && !(flow->races == RACED_INITIALS && flow->link == p->link);
+	return is_dns(&p->key) || (flow->races && !(flow->races == RACED_INITIALS && flow->link == p->link));
 }
 
 static __always_inline enum outcome judge_datagram(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
-	enum outcome outcome = flow->races == RACES_QUERIES ? judge_dns_answer(skb, p, flow) :
-							      judge_quic_answer(skb, p, flow);
+	enum outcome outcome = is_dns(&p->key) ? judge_dns_answer(skb, p, flow) : judge_quic_answer(skb, p, flow);
 
 	/* The kernel would answer its later fragments with an ICMP error. */
 	if (outcome != NEXT && p->fragmented)

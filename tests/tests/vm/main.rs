@@ -12,6 +12,7 @@ mod restarts;
 mod reverse_path;
 #[path = "../e2e/snapshot.rs"]
 mod snapshot;
+mod stacked_links;
 mod support;
 mod vlans;
 mod wireguard;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use netlink_packet_core::NetlinkPayload;
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, ExpressionAttribute, Expressions, ListAttribute,
     NfTablesMessage as Nft, RuleAttribute, RuleMessage, TableAttribute, TableMessage,
@@ -14,7 +15,7 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::rule::{NFTA_COUNTER_PACKETS, USER_DATA_COMMENT};
 use crate::attributes::{attribute, untyped};
-use crate::netlink::Netlink;
+use crate::netlink::{Netlink, messages_in};
 
 /// A rule's expressions and its comment.
 type ListedRule = (Vec<ListAttribute<ExpressionAttribute>>, Option<String>);
@@ -105,6 +106,19 @@ impl Listing {
         flags[0] == flags[1]
             && chains.is_some_and(|(own, wanted)| own.0 == wanted.0 && own.1.starts_with(&wanted.1))
     }
+}
+
+/// What a dump of rules has counted. The fuzzer enters here.
+pub fn drops_in(datagram: &[u8]) -> Drops {
+    let (mut listing, mut drops) = (Listing::default(), Drops::new());
+    for message in messages_in(datagram) {
+        if let NetlinkPayload::InnerMessage(message) = message.payload
+            && let Some(Nft::NewRule(rule)) = nftables_part(message)
+        {
+            listing.add_rule(&rule.attributes, &mut drops);
+        }
+    }
+    drops
 }
 
 pub(crate) fn nftables_part(message: NetfilterMessage) -> Option<Nft> {

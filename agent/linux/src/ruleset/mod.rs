@@ -5,6 +5,7 @@ mod changes;
 mod decode;
 mod effects;
 mod established;
+mod from_bytes;
 mod legacy;
 mod model;
 mod read;
@@ -13,6 +14,7 @@ mod steps;
 
 pub use changes::outdates;
 pub use established::{Demand, Flows, Passages};
+pub use from_bytes::from_bytes;
 pub use legacy::legacy_tables;
 pub use model::*;
 pub use read::{Demands, demands, read};

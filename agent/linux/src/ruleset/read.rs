@@ -274,7 +274,7 @@ fn devices(attributes: &[ChainAttribute]) -> Option<Vec<String>> {
     .collect()
 }
 
-fn element(item: &ListAttribute<SetElementAttribute>) -> Option<Element> {
+pub(super) fn element(item: &ListAttribute<SetElementAttribute>) -> Option<Element> {
     let ListAttribute::Element(attributes) = item else {
         return None;
     };

@@ -270,6 +270,7 @@ impl Router<'_> {
     pub fn let_pass(&self, seconds: u32) {
         for (name, kind) in [
             ("flows", "flow"),
+            ("resolvers", "resolver"),
             ("mappings", "mapping"),
             ("fragments", "fragment"),
             ("affinities", "remembered_link"),

@@ -4,6 +4,7 @@ mod dns;
 mod entrants;
 mod messages;
 mod quic;
+mod resolvers;
 
 use synrace_common::{DatagramRaceKey, Race};
 
