@@ -7,7 +7,7 @@ use synrace_net::{Family, Interface};
 
 use crate::generated::{
     Address, Answer, ArrivalKey, Bond, Counters, Flow, FlowCounts, FlowKey, FlowState, MAX_LANS,
-    MAX_LINKS, Port, Race, Resource, Rule, Rulebook,
+    MAX_LINKS, Port, Race, Resource, Rule, Rulebook, Served, Source,
 };
 use crate::link_set::LinkSet;
 
@@ -128,6 +128,13 @@ impl Port {
     pub fn name(&self) -> String {
         let mut parts = bytemuck::bytes_of(&self.name).split(|byte| *byte == 0);
         String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned()
+    }
+}
+
+impl Source {
+    /// Its address, unless the link has lost it.
+    pub fn usable(&self) -> Option<IpAddr> {
+        (self.serves == Served::ALL_FLOWS).then(|| self.address.ip())
     }
 }
 

@@ -7,6 +7,7 @@
 #include <linux/if_packet.h>
 
 #include "fast/forward.h"
+#include "forward/gateway.h"
 #include "hooks/explain.h"
 #include "hooks/inbound.h"
 #include "hooks/lan_egress.h"
@@ -22,9 +23,11 @@ static __always_inline enum outcome depart(struct __sk_buff *skb, struct site *s
 	if (take_note(skb, NOTE_DONE) || !is_untagged_ip(skb))
 		return PASS;
 	if (take_note(skb, NOTE_RESOLVE))
-		return resolve_gateway(skb, site, link);
+		return resolve_gateway(skb, link, NOTE_CHECK);
+	if (take_note(skb, NOTE_CHECK))
+		return check_resolved(skb, link);
 	if (take_note(skb, NOTE_LEARN))
-		return learn_gateway(skb, site, link);
+		return learn_gateway(skb, link);
 	if (port->has_ethernet && !is_for_made_up_hop(skb) && is_passing_through(skb, site, port))
 		return PASS;
 	return outbound(skb, site, link);

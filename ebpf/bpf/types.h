@@ -7,6 +7,7 @@
 
 #define MAX_LINKS 8
 #define MAX_LANS 32
+#define MAX_SOURCES 4 /* of one uplink */
 #define ALL_LINKS 0xff
 #define MAX_RULES 1024
 #define MAX_REASONS 32
@@ -176,7 +177,7 @@ struct action {
 	__u16 generation;
 	__u8 link;
 	__u8 lan;
-	__u8 keeps_address;
+	__u8 whence; /* its address on the link, as table/sources.h says */
 	__u8 awaits_loss;
 	__u8 step_bits; /* the flow is told when `seq` or `ack` changes above so many bits */
 	__u8 unused;
@@ -296,10 +297,25 @@ struct owner {
 
 /* One address family on one link. */
 struct uplink {
-	struct address address;
-	struct address gateway;
-	__u8 epoch; /* changes with the address, which ends the flows that used the old one */
+	struct address address; /* for new flows */
+	struct address gateway; /* all zeroes if the route names only the device */
+	__u8 epoch;             /* that address's, as in its `source` */
 	__u8 unused[7];
+};
+
+enum served {
+	NO_FLOWS,
+	UNTRANSLATED_FLOWS, /* the address is gone, which means nothing to those */
+	ALL_FLOWS,
+} __attribute__((packed));
+
+/* One of an uplink's addresses. A flow's epoch, modulo MAX_SOURCES, is the place of its own. */
+struct source {
+	struct address address;
+	__u8 epoch; /* grows by MAX_SOURCES to end its flows */
+	enum served serves;
+	__u8 is_silent; /* its probes go unanswered, and another address's do not */
+	__u8 unused[5];
 };
 
 struct port {
@@ -365,6 +381,7 @@ struct site {
 	struct link links[MAX_LINKS];
 	struct port lans[MAX_LANS];
 	struct bond bond;
+	struct source sources[2][MAX_LINKS][MAX_SOURCES];
 	__u64 secrets[10]; /* for hashes that outsiders must not predict */
 	__u16 generation;  /* changes with anything above, and outdates the cache */
 	__u8 padding[6];
@@ -424,7 +441,7 @@ struct heartbeat {
 
 /* What the datapath has learned of one uplink. The times are in jiffies. */
 struct hop {
-	struct address gateway;
+	struct address gateway; /* or while not `known`, the destination that `mac` has answered for */
 	__u32 checked_at;
 	__u32 asked_at; /* a flow sent something that should be answered */
 	__u32 heard_at; /* a flow received something */

@@ -48,6 +48,7 @@ pub const TESTS: &[Need] = &[
     need("iperf3 --version", &["iperf3"]),
     need("ping -V", &["iputils-ping"]),
     need("promtool --version", &["promtool", "prometheus"]),
+    need("strace -V", &["strace"]),
 ];
 
 /// A resolver, two QUIC servers, and their clients.

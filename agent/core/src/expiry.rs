@@ -8,6 +8,8 @@ use synrace_common::{
 };
 use synrace_net::{ICMP, ICMPV6, TCP, UDP};
 
+use crate::sources;
+
 /// Most DNS flows are one exchange, and RFC 4787 allows a shorter time for a well-known port.
 const DNS_SECONDS: u32 = 30;
 
@@ -15,10 +17,9 @@ pub fn idle_seconds(flow: &Flow, now: u32) -> u32 {
     now.saturating_sub(flow.last_seen)
 }
 
-/// Its link has been given up, renumbered or removed.
+/// Its link has been given up or removed, or has lost its address.
 pub fn is_stranded(key: &FlowKey, flow: &Flow, site: &Site) -> bool {
-    let link = site.links.get(usize::from(flow.link));
-    link.is_none_or(|link| link.uplinks[key.family()].epoch != flow.link_epoch)
+    sources::of_flow(key, flow, site).is_none()
 }
 
 pub fn has_expired(

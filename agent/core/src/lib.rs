@@ -16,6 +16,7 @@ pub mod quota;
 pub mod routes;
 pub mod rules;
 pub mod site;
+pub mod sources;
 pub mod sweep;
 pub mod tables;
 

@@ -10,6 +10,7 @@ use synrace_net::{DefaultRoute, Interface, MAIN_TABLE, Network};
 
 use crate::config::{Config, QuotaAction, Rule, Wan};
 use crate::names::{BOND_DEVICES, OWN_TABLES};
+use crate::sources::Sources;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Link {
@@ -23,8 +24,11 @@ pub struct Link {
     pub handicap: Duration,
     pub mtu: u32,
     pub uplinks: [Uplink; 2],
+    pub sources: [Sources; 2],
     pub addresses: Vec<IpAddr>,
     pub prefixes: Vec<IpNet>,
+    /// By family: why its default route cannot be followed.
+    route_faults: [Option<String>; 2],
     /// Why our programs are not on it, if they could not be attached.
     pub failure: Option<String>,
     /// What is done about it, while its quota is used up.
@@ -35,6 +39,7 @@ pub struct Link {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Uplink {
     pub address: Option<IpAddr>,
+    /// With a default route and no gateway, each destination is resolved as if it were on the link.
     pub gateway: Option<IpAddr>,
     /// The metric of the default route; `None` when the link has none.
     pub metric: Option<u32>,
@@ -50,6 +55,15 @@ impl Link {
         self.interface.as_ref().filter(|_| self.failure.is_none())
     }
 
+    /// Its provider routes the address here.
+    pub fn owns(&self, address: IpAddr) -> bool {
+        self.addresses.contains(&address) || self.is_delegated(address)
+    }
+
+    fn is_delegated(&self, address: IpAddr) -> bool {
+        self.prefixes.iter().any(|net| net.contains(&address))
+    }
+
     pub fn is_stopped_by_quota(&self) -> bool {
         self.over_quota == Some(QuotaAction::Stop)
     }
@@ -60,17 +74,20 @@ impl Link {
             return Some("no such interface");
         };
         let uplink = self.uplink(family);
+        let route_fault = self.route_faults[family as usize].as_deref();
         self.failure.as_deref().or(match () {
             () if self.is_stopped_by_quota() => Some("stopped by its quota"),
             () if !interface.is_up => Some("interface is down"),
             () if !interface.has_carrier => Some("no carrier"),
-            () if uplink.address.is_none() && uplink.metric.is_some() => {
-                Some("no address; if the link has only a delegated prefix, set `prefixes`")
-            }
+            () if route_fault.is_some() => route_fault,
+            () if uplink.address.is_none() && uplink.metric.is_some() => Some(match family {
+                Family::V4 => {
+                    "no address; if it is unnumbered, add your public address to it as a /32"
+                }
+                Family::V6 => "no address; if the link has only a delegated prefix, set `prefixes`",
+            }),
             () if uplink.address.is_none() => Some("no address"),
-            () if uplink.metric.is_none() => {
-                Some("no default route with a gateway; add one, or set `gateways`")
-            }
+            () if uplink.metric.is_none() => Some("no default route; add one, or set `gateways`"),
             () => None,
         })
     }
@@ -206,7 +223,12 @@ fn describe(wan: &Wan, tier: u32, slot: usize, network: &Network, site: &Site) -
     let mut routes: Vec<_> = (network.default_routes.iter())
         .filter(|route| Some(route.ifindex) == ifindex && !OWN_TABLES.contains(&route.table))
         .collect();
-    routes.sort_by_key(|route| (route.table != MAIN_TABLE, route.metric));
+    let has_ethernet = interface.is_some_and(|interface| interface.mac.is_some());
+    routes.sort_by_key(|route| {
+        // On Ethernet, such a route needs a proxy to answer for the whole Internet.
+        let is_bare = has_ethernet && route.gateway.is_none() && route.encapsulation.is_none();
+        (is_bare, route.table != MAIN_TABLE, route.metric)
+    });
     let delegated = routes.iter().filter_map(|route| route.only_from);
     let mut link = Link {
         name: wan.interface.clone(),
@@ -217,6 +239,7 @@ fn describe(wan: &Wan, tier: u32, slot: usize, network: &Network, site: &Site) -
         handicap: Duration::from_millis(wan.handicap_ms.into()),
         mtu: interface.map_or(0, |interface| interface.mtu),
         uplinks: Default::default(),
+        sources: Default::default(),
         addresses: (network.addresses.iter())
             .filter(|address| Some(address.ifindex) == ifindex)
             .map(|address| address.net.addr())
@@ -224,18 +247,25 @@ fn describe(wan: &Wan, tier: u32, slot: usize, network: &Network, site: &Site) -
         prefixes: (wan.prefixes.iter().map(|prefix| prefix.0).chain(delegated))
             .map(|prefix| prefix.trunc())
             .collect(),
+        route_faults: Default::default(),
         failure: None,
         over_quota: None,
     };
-    let has_ethernet = interface.is_some_and(|interface| interface.mac.is_some());
     for family in Family::ALL {
-        let is_followable = |route: &&DefaultRoute| route.gateway.is_some() || !has_ethernet;
-        let route = (routes.iter().copied().filter(is_followable)).find(|r| r.family == family);
+        let best = routes.iter().copied().find(|route| route.family == family);
+        let route = best.filter(|route| route.encapsulation.is_none());
         let configured = (wan.gateways.iter().copied()).find(|gw| Family::of(*gw) == family);
-        let current = site.links[slot].uplinks[family as usize].address.ip();
+        let encapsulation = best.and_then(|route| route.encapsulation.as_ref());
+        link.route_faults[family as usize] = encapsulation.filter(|_| configured.is_none()).map(|kind| {
+            format!(
+                "its default route has `encap {kind}`, which synrace cannot apply; make a tunnel \
+                 device the link, or set `gateways` to send without it"
+            )
+        });
+        link.sources[family as usize] = sources(&link, family, route, network, site);
         link.mtu = (route.and_then(|route| route.mtu)).map_or(link.mtu, |mtu| mtu.min(link.mtu));
         link.uplinks[family as usize] = Uplink {
-            address: source_address(&link, family, route, current, network),
+            address: link.sources[family as usize].best,
             gateway: configured.or(route.and_then(|route| route.gateway)),
             metric: (route.map(|route| route.metric)).or(configured.map(|_| u32::MAX)),
         };
@@ -244,33 +274,26 @@ fn describe(wan: &Wan, tier: u32, slot: usize, network: &Network, site: &Site) -
 }
 
 /// A link that has only a delegated prefix borrows one of the router's addresses from it.
-fn source_address(
+fn sources(
     link: &Link,
     family: Family,
     route: Option<&DefaultRoute>,
-    current: IpAddr,
     network: &Network,
-) -> Option<IpAddr> {
-    let ifindex = link.interface.as_ref()?.index;
-    let (preferred, gateway) = route.map_or((None, None), |r| (r.preferred_source, r.gateway));
-    let candidates = network.addresses.iter().filter(|address| {
-        let ip = address.net.addr();
-        Family::of(ip) == family
-            && (address.ifindex == ifindex || link.prefixes.iter().any(|net| net.contains(&ip)))
-    });
-    let best = candidates.min_by_key(|address| {
-        let ip = address.net.addr();
-        (
-            Some(ip) != preferred,
-            address.is_deprecated,
-            matches!(ip, IpAddr::V6(v6) if v6.is_unique_local()),
-            !gateway.is_some_and(|gateway| address.net.contains(&gateway)),
-            ip != current,
-            address.ifindex != ifindex,
-            address.is_secondary,
-        )
-    });
-    best.map(|address| address.net.addr())
+    site: &Site,
+) -> Sources {
+    let Some(interface) = &link.interface else {
+        return Sources::default();
+    };
+    let candidates: Vec<_> = (network.addresses.iter())
+        .filter(|address| Family::of(address.ip()) == family)
+        .filter(|address| address.ifindex == interface.index || link.is_delegated(address.ip()))
+        .collect();
+    let (slot, family) = (link.slot, family as usize);
+    let stored = (
+        &site.links[slot].uplinks[family],
+        &site.sources[family][slot],
+    );
+    Sources::choose(&candidates, interface.index, route, stored)
 }
 
 #[cfg(test)]

@@ -1,15 +1,18 @@
 //! Judges the links in both families by what the datapath sees, and lays its verdicts over the
 //! control thread's snapshot.
 
+use std::mem;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use synrace_common::{Event, Family, Learned, LinkSet, MAX_LINKS, Probe};
+use synrace_common::{Event, Family, Learned, LinkSet, MAX_LINKS, MAX_SOURCES, Probe, Site};
 
 use crate::config::{Cancel, Config};
 use crate::health::Health;
 use crate::health::failback::Failback;
 use crate::snapshot::{Snapshot, Verdicts};
+use crate::sources;
 
 const IDLE_POLL: Duration = Duration::from_millis(250);
 /// How often the datapath is asked while there is traffic.
@@ -33,14 +36,35 @@ struct FamilyMonitor {
     failing_back: [LinkSet; MAX_LINKS],
     /// By link: the outage whose flows were last reset.
     given_up: [Option<Instant>; MAX_LINKS],
-    /// How many times its flows were reset. It is added to the snapshot's epoch, so each thread can end a
-    /// link's flows without knowing of the other.
-    epochs: [u8; MAX_LINKS],
+    /// By link and address: how many times its flows were ended. That advances the snapshot's epoch, so
+    /// each thread can end flows without knowing of the other.
+    endings: [[u8; MAX_SOURCES]; MAX_LINKS],
+    /// Likewise: it is silent, and new flows take another address.
+    abandoned: [[bool; MAX_SOURCES]; MAX_LINKS],
+}
+
+impl FamilyMonitor {
+    /// A silent address's flows end only once there is another for them to start again on.
+    fn judge_sources(&mut self, site: &mut Site, family: usize) {
+        for (slot, link) in site.links.iter_mut().enumerate() {
+            let (uplink, table) = (&mut link.uplinks[family], &mut site.sources[family][slot]);
+            for (place, source) in table.iter_mut().enumerate() {
+                let is_silent = self.health.is_silent(slot, place);
+                let is_abandoned = is_silent && source.epoch != uplink.epoch;
+                let was_abandoned = mem::replace(&mut self.abandoned[slot][place], is_abandoned);
+                let endings = &mut self.endings[slot][place];
+                *endings = endings.wrapping_add((is_abandoned && !was_abandoned).into());
+                source.is_silent = is_silent.into();
+            }
+            sources::advance(uplink, table, self.endings[slot]);
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct Poll {
-    pub probes: Vec<Probe>,
+    /// Each with its source.
+    pub probes: Vec<(IpAddr, Probe)>,
     /// The links that have now been down for the grace period.
     pub given_up: Vec<(usize, Family)>,
 }
@@ -63,6 +87,7 @@ impl Monitor {
             (before.links_replaced_in(snapshot).slots()).for_each(|slot| health.forget(slot));
             health.configure(snapshot.config.health.for_family(family));
             health.set_usable(now, snapshot.site.usable[index]);
+            health.set_sources(&snapshot.site.sources[index]);
             if before.snapshot.links.is_empty() && !old.healthy[index].is_empty() {
                 // A benched link may be only degraded, so it has to be judged afresh.
                 let working = old.healthy[index] | old.benched[index];
@@ -100,7 +125,10 @@ impl Monitor {
         let grace = Duration::from_secs(verdicts.snapshot.config.health.grace_seconds.into());
         let mut poll = Poll::default();
         for (family, own) in Family::ALL.into_iter().zip(&mut self.families) {
-            poll.probes.extend(own.health.advance(now));
+            let source = |slot: usize| verdicts.site.links[slot].uplinks[family as usize].address;
+            let probes = own.health.advance(now).into_iter();
+            (poll.probes).extend(probes.map(|probe| (source(probe.slot).ip(), probe)));
+            poll.probes.extend(own.health.compare_addresses(now));
             let proven = own.health.proven();
             let outranking =
                 verdicts.site.outranking[family as usize].map(|better| better & proven);
@@ -114,7 +142,7 @@ impl Monitor {
                 if lost_at.is_some_and(|lost| now - lost >= grace) && own.given_up[slot] != lost_at
                 {
                     own.given_up[slot] = lost_at;
-                    own.epochs[slot] = own.epochs[slot].wrapping_add(1);
+                    own.endings[slot] = own.endings[slot].map(|count| count.wrapping_add(1));
                     poll.given_up.push((slot, family));
                 }
             }
@@ -175,9 +203,7 @@ impl Monitor {
                 )
             });
             site.preferred[index] = best.map_or(0, |link| link.slot as u8);
-            for (link, added) in site.links.iter_mut().zip(own.epochs) {
-                link.uplinks[index].epoch = link.uplinks[index].epoch.wrapping_add(added);
-            }
+            own.judge_sources(&mut site, index);
         }
         let families = self.families.each_ref();
         Verdicts {
@@ -225,7 +251,7 @@ mod tests {
             while self.monitor.due < end {
                 self.now = self.monitor.due;
                 let poll = (self.monitor).poll(self.now, &Learned::default(), &self.verdicts);
-                for probe in poll.probes {
+                for (_, probe) in poll.probes {
                     if LinkSet(working).contains(probe.slot) {
                         let answer = Event::ProbeAnswered(probe);
                         self.monitor.on_event(self.now, &answer, &snapshot.config);
@@ -251,7 +277,7 @@ mod tests {
         assert!(!world.verdicts.ends_more_flows_than(&before));
         world.run(60, 0b01);
         assert!(world.verdicts.ends_more_flows_than(&before));
-        assert_eq!(world.epochs(), [1, 2]);
+        assert_eq!(world.epochs(), [1, 1 + sources::EPOCH_STEP]);
     }
 
     #[test]

@@ -11,6 +11,7 @@ use synrace_common::{
 use crate::config::{Algorithm, Config};
 use crate::links::Link;
 use crate::routes::route_mtu;
+use crate::sources;
 
 /// How many races a second the agent hears of. The datapath resets the losers of any more.
 const REPORTED_RACES: u32 = 1000;
@@ -38,8 +39,7 @@ pub fn place_settings(site: &mut Site, config: &Config) {
     };
 }
 
-/// A new epoch ends a link's flows. A link that is only down keeps its epoch, so they resume if it
-/// returns.
+/// A link that is only down keeps its epochs, so its flows resume if it returns.
 pub fn place_links(site: &mut Site, links: &[Link]) {
     for (slot, stored) in site.links.iter_mut().enumerate() {
         let link = links.iter().find(|link| link.slot == slot);
@@ -58,14 +58,17 @@ pub fn place_links(site: &mut Site, links: &[Link]) {
         });
         for (family, stored) in Family::ALL.into_iter().zip(&mut stored.uplinks) {
             let uplink = link.map(|link| *link.uplink(family)).unwrap_or_default();
-            let address = uplink.address.map(Address::from);
-            if is_replaced || address.is_some_and(|address| address != stored.address) {
-                stored.epoch = stored.epoch.wrapping_add(1);
-                stored.address = address.unwrap_or_default();
+            let table = &mut site.sources[family as usize][slot];
+            sources::prepare(stored, table);
+            if is_replaced {
+                sources::clear(stored, table);
             } else if link.is_some_and(Link::is_stopped_by_quota)
                 && site.usable[family as usize].contains(slot)
             {
-                stored.epoch = stored.epoch.wrapping_add(1);
+                sources::advance(stored, table, [1; _]);
+            }
+            if let Some(link) = link {
+                link.sources[family as usize].place(stored, table);
             }
             stored.gateway = uplink.gateway.map(Address::from).unwrap_or_default();
         }

@@ -79,13 +79,11 @@ impl Verdicts {
 
     /// Whether flows may have to end that could stay under the `earlier` verdicts.
     pub fn ends_more_flows_than(&self, earlier: &Self) -> bool {
-        let epochs = |site: &Site| site.links.map(|link| link.uplinks.map(|up| up.epoch));
         let mut pairs = zip(
             self.failback.as_flattened(),
             earlier.failback.as_flattened(),
         );
-        epochs(&self.site) != epochs(&earlier.site)
-            || pairs.any(|(now, then)| now.intersects(!*then))
+        self.site.sources != earlier.site.sources || pairs.any(|(now, then)| now.intersects(!*then))
     }
 }
 

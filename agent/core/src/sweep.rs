@@ -41,7 +41,10 @@ pub fn examine(
         if is_tcp && flow.is_open() && expiry::is_stranded(&key, &flow, site) {
             timeouts.tcp_established = timeouts.tcp_transitory;
             findings.keepalives.extend(keepalive(&key, &flow, site));
-        } else if is_tcp && flow.is_open() && verdicts.must_fail_back(&key, &flow) {
+        } else if is_tcp
+            && flow.is_open()
+            && (verdicts.must_fail_back(&key, &flow) || is_disowned(&key, &flow, verdicts))
+        {
             update(UpdateKind::STRAND, flow.client_isn);
             findings.keepalives.extend(keepalive(&key, &flow, site));
         }
@@ -59,6 +62,17 @@ pub fn examine(
         }
     }
     findings
+}
+
+/// It is not translated, and its link has lost the prefix or the address that it comes from.
+fn is_disowned(key: &FlowKey, flow: &Flow, verdicts: &Verdicts) -> bool {
+    let mut links = verdicts.snapshot.links.iter();
+    flow.keeps_address != 0
+        && links.any(|link| {
+            link.slot == usize::from(flow.link)
+                && link.is_usable(key.remote_address.family())
+                && !link.owns(flow.lan_address.ip())
+        })
 }
 
 /// Conntrack follows FINs by itself, but may mistrust an RST after packets that it has not seen.

@@ -1,14 +1,17 @@
 //! Requests over any netlink family. The kernel answers within the call, so they simply block.
 
 use std::io;
+use std::ops::ControlFlow;
 
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_EXCL, NLM_F_REQUEST, NetlinkBuffer,
     NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
+use netlink_packet_route::AddressFamily;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
 use nix::sys::socket::{setsockopt, sockopt::SndBufForce};
+use synrace_net::Family;
 
 /// The kernel fills no datagram beyond 32 KiB, unless a single message needs it.
 pub const RECEIVE_BYTES: usize = 64 << 10;
@@ -71,11 +74,33 @@ impl Netlink {
         }
     }
 
+    /// Lists only what `request` selects, until `on_answer` has seen enough. The kernel works a
+    /// datagram at a time, and closing the socket is the only way to spare it the rest.
+    pub(crate) fn dump_start<M: Message>(
+        mut self,
+        request: M,
+        on_answer: impl FnMut(M) -> ControlFlow<()>,
+    ) -> io::Result<()> {
+        self.socket.set_netlink_get_strict_chk(true)?;
+        self.converse([(request, NLM_F_DUMP)], on_answer)
+    }
+
     /// Sends the messages in one datagram. Exactly one must ask for an acknowledgement or a dump.
     pub fn exchange<M: Message>(
         &mut self,
         messages: impl IntoIterator<Item = (M, u16)>,
         mut on_answer: impl FnMut(M),
+    ) -> io::Result<()> {
+        self.converse(messages, |message| {
+            on_answer(message);
+            ControlFlow::Continue(())
+        })
+    }
+
+    fn converse<M: Message>(
+        &mut self,
+        messages: impl IntoIterator<Item = (M, u16)>,
+        mut on_answer: impl FnMut(M) -> ControlFlow<()>,
     ) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         self.buffer.clear();
@@ -104,7 +129,10 @@ impl Netlink {
                     outcome = Err(io::ErrorKind::Interrupted.into());
                 }
                 match answer.payload {
-                    NetlinkPayload::InnerMessage(message) => on_answer(message),
+                    NetlinkPayload::InnerMessage(message) => match on_answer(message) {
+                        ControlFlow::Break(()) => return outcome,
+                        ControlFlow::Continue(()) => {}
+                    },
                     NetlinkPayload::Error(error) if error.code.is_some() => {
                         return Err(error.to_io());
                     }
@@ -125,6 +153,13 @@ pub(crate) fn subscribe(protocol: isize, groups: &[u32]) -> io::Result<Socket> {
         socket.add_membership(*group)?;
     }
     Ok(socket)
+}
+
+pub fn address_family(family: Family) -> AddressFamily {
+    match family {
+        Family::V4 => AddressFamily::Inet,
+        Family::V6 => AddressFamily::Inet6,
+    }
 }
 
 pub trait Message: NetlinkSerializable + NetlinkDeserializable + Clone {}

@@ -2,23 +2,24 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
+use netlink_packet_route::RouteNetlinkMessage as Rtnl;
 use netlink_packet_route::address::{
     AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
 };
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage};
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
-use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteProtocol, RouteType,
-};
+use netlink_packet_route::route::RouteProtocol;
 use netlink_packet_route::tc::{TcAttribute, TcMessage};
-use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Rtnl};
-use synrace_net::{Address, DefaultRoute, Family, Interface, Network, Qdisc};
+use synrace_net::{Address, Interface, Network, Qdisc};
 
 use super::attributes::attribute;
 use super::cake;
 use super::netlink::Netlink;
+pub use super::netlink::address_family;
+use super::{clock, default_routes};
 
 /// Marks the routes and rules that synrace adds.
 pub const PROTOCOL: RouteProtocol = RouteProtocol::Other(97);
@@ -36,20 +37,18 @@ pub fn read(netlink: &mut Netlink) -> io::Result<Network> {
             interface.qdiscs.push(qdisc);
         }
     }
-    let addresses = netlink.dump(Rtnl::GetAddress(AddressMessage::default()), address)?;
-    let routes = netlink.dump(Rtnl::GetRoute(RouteMessage::default()), default_routes)?;
+    let (request, now) = (
+        Rtnl::GetAddress(AddressMessage::default()),
+        clock::since_boot(),
+    );
+    let addresses = netlink.dump(request, |message| address(message, now))?;
     Ok(Network {
         interfaces,
         addresses,
-        default_routes: routes.concat(),
+        // Last, since a link's notice comes before the kernel has removed its routes, and listing the
+        // links has waited for that.
+        default_routes: default_routes::read(netlink)?,
     })
-}
-
-pub fn address_family(family: Family) -> AddressFamily {
-    match family {
-        Family::V4 => AddressFamily::Inet,
-        Family::V6 => AddressFamily::Inet6,
-    }
 }
 
 pub fn neighbour_address(address: IpAddr) -> NeighbourAttribute {
@@ -102,7 +101,7 @@ fn qdisc(message: Rtnl) -> Option<(u32, Qdisc)> {
     Some((qdisc.header.index as u32, found))
 }
 
-fn address(message: Rtnl) -> Option<Address> {
+fn address(message: Rtnl, now: Duration) -> Option<Address> {
     let Rtnl::NewAddress(address) = message else {
         return None;
     };
@@ -111,60 +110,26 @@ fn address(message: Rtnl) -> Option<Address> {
     if header.scope != AddressScope::Universe || header.flags.intersects(unready) {
         return None;
     }
+    let lease = attribute!(attributes, AddressAttribute::CacheInfo)
+        .filter(|_| !header.flags.contains(AddressHeaderFlags::Permanent));
     Some(Address {
         ifindex: header.index,
         net: IpNet::new(own_address(&attributes)?, header.prefix_len).ok()?,
         is_deprecated: header.flags.contains(AddressHeaderFlags::Deprecated),
         is_secondary: header.flags.contains(AddressHeaderFlags::Secondary),
+        lease_age: lease.map(|lease| age(lease.cstamp, now)),
     })
+}
+
+/// The stamp counts hundredths of a second from the boot, and wraps. It is by the kernel's ticks,
+/// which may be ahead of its clock, so all ages are made a day longer.
+fn age(stamp: u32, now: Duration) -> Duration {
+    let later = (now + Duration::from_hours(24)).as_millis() / 10;
+    Duration::from_millis(10) * (later as u32).wrapping_sub(stamp)
 }
 
 pub fn own_address(attributes: &[AddressAttribute]) -> Option<IpAddr> {
     // On a point-to-point link, `Address` is the peer's.
     let local = attribute!(attributes, AddressAttribute::Local);
     (local.or(attribute!(attributes, AddressAttribute::Address))).copied()
-}
-
-pub(crate) fn ip(address: &RouteAddress) -> Option<IpAddr> {
-    match address {
-        RouteAddress::Inet(v4) => Some((*v4).into()),
-        RouteAddress::Inet6(v6) => Some((*v6).into()),
-        _ => None,
-    }
-}
-
-pub(crate) fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
-    attribute!(attributes, RouteAttribute::Gateway).and_then(ip)
-}
-
-/// One for each next hop.
-fn default_routes(message: Rtnl) -> Option<Vec<DefaultRoute>> {
-    let Rtnl::NewRoute(route) = message else {
-        return None;
-    };
-    let (header, attributes) = (route.header, route.attributes);
-    if header.destination_prefix_length != 0 || header.kind != RouteType::Unicast {
-        return None;
-    }
-    let source = attribute!(attributes, RouteAttribute::Source).and_then(ip);
-    let metrics = attribute!(attributes, RouteAttribute::Metrics);
-    let route = DefaultRoute {
-        family: (Family::ALL.into_iter()).find(|f| address_family(*f) == header.address_family)?,
-        table: *attribute!(attributes, RouteAttribute::Table).unwrap_or(&header.table.into()),
-        ifindex: *attribute!(attributes, RouteAttribute::Oif).unwrap_or(&0),
-        metric: *attribute!(attributes, RouteAttribute::Priority).unwrap_or(&0),
-        gateway: gateway(&attributes),
-        preferred_source: attribute!(attributes, RouteAttribute::PrefSource).and_then(ip),
-        only_from: source.and_then(|ip| IpNet::new(ip, header.source_prefix_length).ok()),
-        mtu: metrics.and_then(|all| attribute!(all, RouteMetric::Mtu).copied()),
-    };
-    let Some(next_hops) = attribute!(attributes, RouteAttribute::MultiPath) else {
-        return Some(vec![route]);
-    };
-    let through = next_hops.iter().map(|hop| DefaultRoute {
-        ifindex: hop.interface_index,
-        gateway: gateway(&hop.attributes),
-        ..route.clone()
-    });
-    Some(through.collect())
 }

@@ -9,8 +9,8 @@ use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, Rout
 use synrace_net::Family;
 
 use super::attributes::attribute;
-use super::netlink::Netlink;
-use super::network::{address_family, gateway, ip};
+use super::netlink::{Netlink, address_family};
+use super::next_hops::{gateway, ip};
 
 #[derive(Clone, Debug)]
 pub struct Resolved {

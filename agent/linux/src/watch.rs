@@ -15,11 +15,13 @@ use tokio::io::unix::AsyncFd;
 
 use super::netlink::{RECEIVE_BYTES, messages_in, subscribe};
 use super::network::is_neighbour;
+use super::route_filter::ignore_specific_routes;
 use super::ruleset;
 
-const ROUTE_GROUPS: [u32; 9] = [
+const ROUTE_GROUPS: [u32; 10] = [
     libc::RTNLGRP_LINK,
     libc::RTNLGRP_NEIGH,
+    libc::RTNLGRP_NEXTHOP,
     libc::RTNLGRP_TC,
     libc::RTNLGRP_IPV4_IFADDR,
     libc::RTNLGRP_IPV4_ROUTE,
@@ -48,8 +50,10 @@ impl Watch {
     /// Of the neighbour table, only the entries for `neighbours` are followed.
     pub fn open(neighbours: &[IpAddr]) -> anyhow::Result<Self> {
         let cannot = "cannot follow the network; enable nftables (CONFIG_NF_TABLES)";
+        let network = watch(NETLINK_ROUTE, &ROUTE_GROUPS).context(cannot)?;
+        ignore_specific_routes(network.get_ref()).context("cannot filter the routes' notices")?;
         Ok(Self {
-            network: watch(NETLINK_ROUTE, &ROUTE_GROUPS).context(cannot)?,
+            network,
             firewall: watch(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]).context(cannot)?,
             neighbours: neighbours.to_vec(),
             buffer: Vec::with_capacity(RECEIVE_BYTES),
@@ -68,7 +72,7 @@ impl Watch {
                 ready = self.firewall.readable() => (ready?, Change::Firewall),
             };
             let mut changed = None;
-            // Bounded, so that a storm of routing updates leaves time for other work.
+            // Bounded, so that a storm of notices leaves time for other work.
             for _ in 0..1024 {
                 self.buffer.clear();
                 match ready.try_io(|socket| socket.get_ref().recv(&mut self.buffer, 0)) {
@@ -102,14 +106,13 @@ fn watch(protocol: isize, groups: &[u32]) -> io::Result<AsyncFd<Socket>> {
     Ok(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?)
 }
 
+/// What cannot be decoded does, such as the notice of a nexthop object.
 fn concerns_us(datagram: &[u8], neighbours: &[IpAddr]) -> bool {
-    messages_in::<Rtnl>(datagram).any(|message| match message.payload {
-        NetlinkPayload::InnerMessage(Rtnl::NewRoute(route) | Rtnl::DelRoute(route)) => {
-            route.header.destination_prefix_length == 0
-        }
+    let concerns = messages_in::<Rtnl>(datagram).map(|message| match message.payload {
         NetlinkPayload::InnerMessage(Rtnl::NewNeighbour(entry) | Rtnl::DelNeighbour(entry)) => {
             is_neighbour(&entry, neighbours)
         }
         _ => true,
-    })
+    });
+    concerns.max().unwrap_or(true)
 }

@@ -182,6 +182,9 @@ impl<'a> Control<'a> {
                 if verdicts.ends_more_flows_than(&self.verdicts) {
                     self.sweep.restart(Instant::now());
                 }
+                if self.router.heed_probes(&verdicts.site) {
+                    self.schedule.note_change();
+                }
                 self.link_changes.report(&verdicts);
                 self.verdicts = *verdicts;
                 if self.ensure_helpers().is_err() {

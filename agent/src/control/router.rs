@@ -10,7 +10,7 @@ use synrace_core::config::Config;
 use synrace_core::links::{self, Link};
 use synrace_core::rules::Book;
 use synrace_core::snapshot::Snapshot;
-use synrace_core::{lease, routes, site};
+use synrace_core::{lease, routes, site, sources};
 use synrace_linux::conntrack::{Conntrack, DatagramFlow};
 use synrace_linux::netlink::Netlink;
 use synrace_linux::nftables::{Repair, Table};
@@ -238,6 +238,11 @@ impl Router {
         self.next.site.draining.set(link.slot, is_draining);
         self.bond.set_links(&self.next);
         self.publish()
+    }
+
+    /// Returns whether an address has stopped working or recovered, which calls for a `reconcile`.
+    pub fn heed_probes(&mut self, judged: &Site) -> bool {
+        sources::heed_probes(&mut self.next.site, judged)
     }
 
     /// Returns whether a quota has run out or been renewed.

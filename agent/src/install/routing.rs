@@ -128,6 +128,7 @@ fn add(
         ifindex: route.ifindex,
         metric: route.metric,
         gateway: Some(made_up_hop(route.family)),
+        encapsulation: None,
         preferred_source: Some(router_source(route.family)),
         only_from: None,
         mtu: Some(route.mtu),

@@ -1,7 +1,9 @@
 //! Puts the race thread's packets on the links.
 
+use std::net::IpAddr;
+
 use anyhow::{Context, Result};
-use synrace_common::{Family, Learned, MAX_LINKS, Probe, Site};
+use synrace_common::{Learned, MAX_LINKS, Probe, Site};
 use synrace_core::packets;
 use synrace_core::race::ResetQueue;
 use synrace_linux::packet_socket::{NextHop, PacketSocket};
@@ -35,9 +37,8 @@ impl Sender {
     }
 
     /// A probe that cannot leave is one more that goes unanswered.
-    pub fn probe(&mut self, site: &Site, probe: Probe) {
+    pub fn probe(&mut self, site: &Site, from: IpAddr, probe: Probe) {
         let link = &site.links[probe.slot];
-        let from = link.uplinks[Family::of(probe.target) as usize].address.ip();
         let frame = packets::ping(&link.port, from, probe.target, probe.sequence);
         if frame.is_some_and(|frame| self.send_to_wan.inject(&frame, link.port.ifindex).is_ok()) {
             self.probes_sent[probe.slot] += 1;

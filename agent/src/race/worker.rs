@@ -184,8 +184,8 @@ impl Worker {
         self.monitor.due = self.heartbeat.due;
         let learned = self.maps.learned.get()?;
         let poll = self.monitor.poll(now, &learned, &self.verdicts);
-        for probe in poll.probes {
-            self.sender.probe(&self.verdicts.site, probe);
+        for (from, probe) in poll.probes {
+            self.sender.probe(&self.verdicts.site, from, probe);
         }
         for (slot, family) in poll.given_up {
             let name = self.verdicts.site.links[slot].port.name();

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use synrace_common::{ArrivalKey, BondedFlow, Flow, FlowKey, FlowState, Site};
 use synrace_core::config::Protocol;
-use synrace_core::expiry::{has_expired, idle_seconds, is_live_in_bond, is_stranded};
+use synrace_core::expiry::{has_expired, idle_seconds, is_live_in_bond};
+use synrace_core::sources;
 use synrace_linux::clock;
 
 use super::text::printable;
@@ -64,17 +65,11 @@ pub fn print(out: &mut impl Write, folders: &Folders, json: bool) -> Result<()> 
 
 /// `None` for an entry that is not a live flow on a link.
 fn row(key: &FlowKey, flow: &Flow, site: &Site, now: u32) -> Option<Row> {
-    if has_expired(key, flow, &site.timeouts, maps::lease_of(site), now)
-        || is_stranded(key, flow, site)
-    {
+    if has_expired(key, flow, &site.timeouts, maps::lease_of(site), now) {
         return None;
     }
     let link = site.links.get(usize::from(flow.link))?;
-    let uplink = link.uplinks[key.family()];
-    let address = match flow.keeps_address {
-        0 => uplink.address,
-        _ => flow.lan_address,
-    };
+    let address = sources::of_flow(key, flow, site)?;
     Some(Row {
         protocol: protocol_name(key.protocol),
         source: flow.client(),

@@ -25,6 +25,7 @@ pub fn network(count: u32) -> Network {
             ifindex: index,
             metric: 100 - index,
             gateway: Some([198, 18, index as u8, 1].into()),
+            encapsulation: None,
             preferred_source: None,
             only_from: None,
             mtu: None,
@@ -39,5 +40,6 @@ pub fn address(ifindex: u32, net: &str) -> Address {
         net: net.parse().unwrap(),
         is_deprecated: false,
         is_secondary: false,
+        lease_age: None,
     }
 }

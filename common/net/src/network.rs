@@ -1,4 +1,5 @@
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -50,6 +51,8 @@ pub struct Address {
     pub is_deprecated: bool,
     /// An IPv4 secondary or an IPv6 temporary address.
     pub is_secondary: bool,
+    /// For one that expires, as from DHCP or a router advertisement: the newer, the less.
+    pub lease_age: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -58,7 +61,10 @@ pub struct DefaultRoute {
     pub table: u32,
     pub ifindex: u32,
     pub metric: u32,
+    /// That of an IPv4 route may be an IPv6 address.
     pub gateway: Option<IpAddr>,
+    /// What the route wraps its packets in, such as "mpls".
+    pub encapsulation: Option<String>,
     pub preferred_source: Option<IpAddr>,
     /// As in `default from 2001:db8::/56`, which is how some routers record a delegated prefix.
     pub only_from: Option<IpNet>,
@@ -91,6 +97,12 @@ pub struct Readings {
 impl Network {
     pub fn interface(&self, name: &str) -> Option<&Interface> {
         self.interfaces.iter().find(|i| i.name == name)
+    }
+}
+
+impl Address {
+    pub fn ip(&self) -> IpAddr {
+        self.net.addr()
     }
 }
 

@@ -57,6 +57,7 @@ static __always_inline enum outcome redirect(__u32 ifindex, __u64 flags)
 enum note {
 	NOTE_DONE = 0x5ac0,
 	NOTE_RESOLVE,       /* have the kernel find the gateway's MAC */
+	NOTE_CHECK,         /* it may have */
 	NOTE_LEARN,         /* it has: remember it */
 	NOTE_FOR_CONNTRACK, /* our own, and not to leave the router */
 	NOTE_NO_LEASE,      /* on its way to a LAN, where there is nothing to learn from it */

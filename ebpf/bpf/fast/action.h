@@ -47,10 +47,21 @@ static __always_inline void write_action(struct action *action, struct site *sit
 	action->port_change = fold16(is_outbound ? change(lan_port, wan_port) : change(wan_port, lan_port));
 	action->link = flow->link;
 	action->lan = flow->lan;
-	action->keeps_address = flow->keeps_address;
+	action->whence = whence_of(site, flow, family);
 	action->awaits_loss = flow->awaits_loss;
 	action->step_bits = step_bits(site, flow);
 	action->unused = 0;
+}
+
+/* For an inbound packet, whose address on the link is no part of its flow's key. */
+static __always_inline bool is_flows_address(struct site *site, const struct action *action,
+					     const struct address *address, const enum family family)
+{
+	if (action->whence == CURRENT_ADDRESS)
+		return same_address(address, &uplink_at(site, action->link, family)->address);
+	if (action->whence == OWN_ADDRESS)
+		return same_address(address, &action->address);
+	return same_address(address, &source_at(site, action->link, family, action->whence)->address);
 }
 
 /* All that the cache could not answer. */

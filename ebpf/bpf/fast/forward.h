@@ -52,9 +52,7 @@ static __always_inline bool find_fast_route(struct route *route, struct action *
 		route->mtu = config->route_mtu[family];
 		return true;
 	}
-	if (action->keeps_address ?
-		    !same_address(&p->address[DESTINATION], &action->address) :
-		    !same_address(&p->address[DESTINATION], &uplink_at(config, action->link, family)->address))
+	if (!is_flows_address(config, action, &p->address[DESTINATION], family))
 		return false;
 	stamp(&hop->heard_at, now_jiffies());
 	route->next_mac = action->lan_mac;

@@ -57,9 +57,10 @@ static __always_inline enum outcome leave_by(struct packet *p, __u32 links, __u3
 	return NEXT;
 }
 
-static __always_inline enum outcome leave_by_own_link(struct packet *p, const struct flow *flow)
+static __always_inline enum outcome leave_by_own_link(struct site *site, struct packet *p, const struct flow *flow)
 {
-	return leave_by(p, 1 << bounded(flow->link, MAX_LINKS), flow->keeps_address ? ALL_LINKS : 0);
+	p->whence = whence_of(site, flow, p->family);
+	return leave_by(p, 1 << bounded(flow->link, MAX_LINKS), p->whence == CURRENT_ADDRESS ? 0 : ALL_LINKS);
 }
 
 /* Sends a flow's packet on each of its `exits`, with that link's source address and MSS. */
@@ -67,7 +68,7 @@ __noinline enum outcome fan_out(struct __sk_buff *skb, struct packet *p)
 {
 	struct site *config = only_entry(&site);
 	struct translation to = {};
-	struct address lan_address;
+	struct address kept;
 	__u32 links, last, mss;
 
 	if (!p || !config)
@@ -80,17 +81,19 @@ __noinline enum outcome fan_out(struct __sk_buff *skb, struct packet *p)
 		links &= usable_links(config, p->family);
 	if (!links)
 		return DROPPED + LINK_DOWN;
-	lan_address = p->address[SOURCE];
 	to.port = p->key.wan_port;
 	mss = p->mss;
 	/* The original needs no copy and no redirect if it stays on the link it was routed to. */
 	last = one_of(links, p->link);
+	kept = p->address[SOURCE];
+	if (p->whence >= FORMER_ADDRESS)
+		kept = source_at(config, last, p->family, p->whence)->address;
 	for (__u32 turn = 1; turn <= MAX_LINKS; turn++) {
 		__u32 link = (last + turn) % MAX_LINKS;
 
 		if (!contains(links, link))
 			continue;
-		to.address = contains(p->keepers, link) ? lan_address : uplink_at(config, link, p->family)->address;
+		to.address = contains(p->keepers, link) ? kept : uplink_at(config, link, p->family)->address;
 		to.link = link;
 		TRY(translate_out(skb, p, &to, mss));
 		if (turn < MAX_LINKS)

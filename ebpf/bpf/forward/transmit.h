@@ -92,34 +92,3 @@ static __always_inline void transmit_copy(struct __sk_buff *skb, struct site *si
 	    bpf_clone_redirect(skb, link_at(site, link)->port.ifindex, 0))
 		TALLY(drops[COPY_FAILED]);
 }
-
-static __always_inline enum outcome resolve_gateway(struct __sk_buff *skb, struct site *site, __u32 link)
-{
-	const struct address *gateway = &uplink_at(site, link, family_of(skb))->gateway;
-	struct bpf_redir_neigh next_hop = { .nh_family = AF_INET6 };
-
-	if (family_of(skb) == IPV6) {
-		__builtin_memcpy(next_hop.ipv6_nh, gateway, sizeof(*gateway));
-	} else {
-		next_hop.nh_family = AF_INET;
-		next_hop.ipv4_nh = words(gateway)[3];
-	}
-	skb->tc_index = NOTE_LEARN;
-	bpf_redirect_neigh(skb->ifindex, &next_hop, sizeof(next_hop), 0);
-	return REDIRECT;
-}
-
-static __always_inline enum outcome learn_gateway(struct __sk_buff *skb, struct site *site, __u32 link)
-{
-	struct learned *facts = only_entry(&learned);
-	half mac[3];
-
-	if (facts && !LOAD(skb, 0, mac)) {
-		struct hop *hop = hop_at(facts, link, family_of(skb));
-
-		copy_mac(hop->mac, mac);
-		hop->gateway = uplink_at(site, link, family_of(skb))->gateway;
-		hop->known = true;
-	}
-	return PASS;
-}

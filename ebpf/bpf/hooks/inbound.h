@@ -28,12 +28,12 @@ __noinline enum outcome leave_to_kernel(const struct packet *p)
 	/* An earlier datagram's fate must not be applied to this one's later fragments. */
 	if (p->fragmented)
 		remember_fragment(p, INBOUND, &p->address[DESTINATION], p->link);
-	if (same_address(&p->address[DESTINATION], &uplink_at(config, p->link, p->family)->address)) {
-		if (take_probe_answer(p))
-			return DROPPED + PROBE_ANSWER;
-		if (p->kind == KIND_UDP)
-			remember_caller(p);
-	}
+	if (p->kind == KIND_ECHO_REPLY && is_source_of(&p->address[DESTINATION], p->link, p->family) &&
+	    take_probe_answer(p))
+		return DROPPED + PROBE_ANSWER;
+	if (p->kind == KIND_UDP &&
+	    same_address(&p->address[DESTINATION], &uplink_at(config, p->link, p->family)->address))
+		remember_caller(p);
 	remember_arrival(p);
 	return PASS;
 }

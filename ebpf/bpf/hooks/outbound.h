@@ -78,7 +78,7 @@ __noinline enum outcome send_on_flow(struct __sk_buff *skb, struct packet *p, st
 	if (p->exits)
 		return NEXT;
 	note_sent(p, flow);
-	return leave_by_own_link(p, flow);
+	return leave_by_own_link(config, p, flow);
 }
 
 /*
@@ -203,23 +203,21 @@ __noinline enum outcome send_icmp_error(struct __sk_buff *skb, struct packet *p)
 }
 
 /* The link has lost the address that the first fragment was given. */
-static __always_inline bool is_outdated(struct site *site, const struct fragment *fate,
-					const struct packet *p)
+static __always_inline bool is_outdated(const struct fragment *fate, const struct packet *p)
 {
 	return !same_address(&fate->new_address, &p->address[SOURCE]) &&
-	       !same_address(&fate->new_address, &uplink_at(site, fate->link, p->family)->address);
+	       !is_source_of(&fate->new_address, fate->link, p->family);
 }
 
 __noinline enum outcome send_later_fragment(struct __sk_buff *skb, struct packet *p)
 {
-	struct site *config = only_entry(&site);
 	struct translation to = {};
 	struct fragment *fate;
 
-	if (!p || !config)
+	if (!p)
 		return IMPOSSIBLE;
 	fate = recall_fragment(p, OUTBOUND);
-	if (!fate || is_outdated(config, fate, p) || (is_direct(p) && !fate->is_direct))
+	if (!fate || is_outdated(fate, p) || (is_direct(p) && !fate->is_direct))
 		return send_if_owned(skb, p, ORPHAN_FRAGMENT);
 	to.address = fate->new_address;
 	to.link = fate->link;

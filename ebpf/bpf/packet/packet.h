@@ -74,7 +74,8 @@ struct packet {
 	__u8 steered;    /* routed to the made-up next hop, so the link is ours to choose */
 	link_set wrapper; /* the tunnel whose outer packet it is, and which therefore cannot carry it */
 	link_set exits;  /* the links by which it is to leave, */
-	link_set keepers; /* and those on which its source stays as it is */
+	link_set keepers; /* and those on which it does not take the link's current address */
+	__u8 whence;     /* of its address, if it leaves by its flow's own link */
 	__u8 owes_hop;   /* it goes past the kernel, which would have lowered its TTL */
 	__u8 opens_quic; /* its flow is new, and is raced unless its socket has a mapping */
 	__u8 elected;    /* a race has let it through to the client, whichever link it is on */

@@ -45,7 +45,7 @@ __noinline enum outcome repeat_syn(struct __sk_buff *skb, struct packet *syn, st
 	count_packet(skb, syn, flow, OUTBOUND);
 	keep_flow(config, syn, flow);
 	if (flow->state != RACING)
-		return leave_by_own_link(syn, flow);
+		return leave_by_own_link(config, syn, flow);
 	/* Nothing has answered, so any link may join, unless data has gone out on one link. */
 	if (may_copy && !is_bound(syn) && !flow->syn_payload)
 		flow->race.entrants |= newcomers_for(config, syn, flow->race.entrants);

@@ -8,6 +8,7 @@
 
 #include "table/admission.h"
 #include "table/previous.h"
+#include "table/sources.h"
 
 static __always_inline __u32 datagram_timeout(const struct site *site, __u8 protocol)
 {
@@ -219,24 +220,11 @@ static __always_inline void widen_choices(struct flow *flow)
 		flow->choices = ALL_LINKS;
 }
 
-/* The link's address has changed under the flow, or the link is no longer one of ours. */
-static __always_inline bool is_stranded(struct site *site, const struct flow *flow, __u32 family)
-{
-	return flow->link_epoch != uplink_at(site, flow->link, family)->epoch;
-}
-
 static __always_inline void strand(struct site *site, const struct flow_key *key, struct flow *flow,
 				   __u32 family)
 {
-	flow->link_epoch = uplink_at(site, flow->link, family)->epoch - 1;
+	flow->link_epoch = uplink_at(site, flow->link, family)->epoch - MAX_SOURCES;
 	uncache(key, flow);
-}
-
-static __always_inline const struct address *wan_address(struct site *site,
-							 const struct flow *flow, __u32 family)
-{
-	return flow->keeps_address ? &flow->lan_address :
-				     &uplink_at(site, flow->link, family)->address;
 }
 
 /* Notes the interface and the MAC by which the flow's host is reached. */

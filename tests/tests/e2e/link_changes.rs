@@ -148,7 +148,7 @@ fn with_no_fast_path() {
     follow_changes("off");
 }
 
-fn netlink_drops(lab: &Lab) -> u64 {
+pub fn netlink_drops(lab: &Lab) -> u64 {
     let sockets = lab.router.read("/proc/thread-self/net/netlink");
     let drops = |row: &str| row.split_whitespace().nth(8)?.parse::<u64>().ok();
     sockets.lines().filter_map(drops).sum()
@@ -164,10 +164,11 @@ fn a_late_link_is_discovered_and_a_lost_netlink_message_costs_nothing() {
     agent.await_state(1, "up");
     let calls = calls_on(&lab, 1);
 
-    // These routes do not concern the agent, so only the overflow can make it look.
+    // These neighbours do not concern the agent, so only the overflow can make it look.
     agent.signal(Signal::SIGSTOP);
     wait_until("the agent's socket to overflow", || {
-        let churn = "route add blackhole 192.0.2.0/24\nroute del blackhole 192.0.2.0/24\n";
+        let churn = "neigh add 192.0.2.1 lladdr 02:00:00:00:00:01 dev lan\n\
+                     neigh del 192.0.2.1 dev lan\n";
         lab.router.ip(&churn.repeat(500));
         netlink_drops(&lab) > 0
     });

@@ -52,7 +52,8 @@ fn the_pinned_types_are_those_of_this_layout_version() {
     let pinned = "action address arrival_key bond bonded_flow cached_flow census counters cpu_state \
                   datagram_race_key event flow flow_counts flow_key fragment fragment_key heartbeat \
                   hop host learned link mapping mapping_key match_key odds owner pair_key port prefix \
-                  race remembered_link resolver rule rule_set rulebook site timeouts transient uplink";
+                  race remembered_link resolver rule rule_set rulebook site source timeouts transient \
+                  uplink";
     let describe = |name| {
         let (size, fields) = layout(name);
         let fields = fields.iter().map(|(field, at)| format!(" {field}@{at}"));

@@ -4,6 +4,7 @@
 //! lost three probes. A lost probe counts only if the same host answered on another link, or if several
 //! hosts that used to answer have all stopped. So a dead destination takes no link down.
 
+mod addresses;
 pub mod failback;
 mod path;
 mod quality;
@@ -16,9 +17,10 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use synrace_common::{LinkSet, MAX_LINKS, Probe};
+use synrace_common::{LinkSet, MAX_LINKS, MAX_SOURCES, Probe, Source};
 
 use crate::config;
+use addresses::Addresses;
 use path::{Path, Probing, RELAXED_TIMEOUT};
 use targets::Targets;
 
@@ -68,6 +70,7 @@ struct Round {
 pub struct Health {
     limits: config::Health,
     paths: [Path; MAX_LINKS],
+    addresses: [Addresses; MAX_LINKS],
     targets: Targets,
     rounds: VecDeque<Round>,
     sequence: u16,
@@ -98,6 +101,17 @@ impl Health {
         for (slot, path) in self.paths.iter_mut().enumerate() {
             path.set_usable(now, links.contains(slot));
         }
+    }
+
+    pub fn set_sources(&mut self, sources: &[[Source; MAX_SOURCES]; MAX_LINKS]) {
+        for (addresses, sources) in self.addresses.iter_mut().zip(sources) {
+            addresses.configure(sources);
+        }
+    }
+
+    /// Whether the address at this place in `Site::sources` has stopped working.
+    pub fn is_silent(&self, slot: usize, place: usize) -> bool {
+        self.addresses[slot].is_silent(place)
     }
 
     /// Their bytes may cost money, so they are probed rarely.
@@ -138,6 +152,9 @@ impl Health {
     }
 
     pub fn on_probe_answer(&mut self, now: Instant, answer: Probe) {
+        if self.addresses[answer.slot].on_answer(answer) {
+            return self.targets.note_answer(answer.target, answer.slot);
+        }
         let Some(round) = self.rounds.iter_mut().find(|round| {
             round.sequence == answer.sequence
                 && round.links.contains(answer.slot)
@@ -194,6 +211,29 @@ impl Health {
             let targets = self.targets.choose(now, 1, None);
             let in_use = self.links_where(Path::is_alive) & !self.standby;
             probes.extend(self.start_round(now, in_use, targets, true));
+        }
+        probes
+    }
+
+    /// Returns the probes that compare each link's addresses, with their sources.
+    pub fn compare_addresses(&mut self, now: Instant) -> Vec<(IpAddr, Probe)> {
+        let mut probes = Vec::new();
+        for slot in self.links_where(Path::is_usable).slots() {
+            let pause = self.paths[slot].pause(now, self.standby.contains(slot));
+            if !self.addresses[slot].is_due(now, pause) || !self.targets.any_is_recent(now) {
+                continue;
+            }
+            let targets = self.targets.choose(now, TARGETS_PER_ROUND, Some(slot));
+            probes.extend(self.addresses[slot].start_round(now, || {
+                self.sequence = self.sequence.wrapping_add(1);
+                let sequence = self.sequence;
+                let probe = |&target| Probe {
+                    slot,
+                    target,
+                    sequence,
+                };
+                targets.iter().map(probe).collect()
+            }));
         }
         probes
     }

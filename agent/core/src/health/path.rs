@@ -212,6 +212,16 @@ impl Path {
         (usual + usual.max(spread)).clamp(ms(80), RELAXED_TIMEOUT * 2)
     }
 
+    /// Between probes that no flow is waiting for.
+    pub fn pause(&self, now: Instant, stands_by: bool) -> Duration {
+        let is_brief = self.lost_at.is_some_and(|lost| now - lost < BRIEF_OUTAGE);
+        match (self.is_alive(), stands_by) {
+            (true, false) => WHILE_IDLE,
+            (false, _) if is_brief || !stands_by => WHILE_DOWN,
+            _ => WHILE_STANDING_BY,
+        }
+    }
+
     /// Applies the timeouts that have passed, and says whether to probe now.
     pub fn advance(
         &mut self,
@@ -219,16 +229,10 @@ impl Path {
         may_probe_idle: bool,
         stands_by: bool,
     ) -> Option<Probing> {
-        let [while_down, while_idle] = match stands_by {
-            true if self.lost_at.is_some_and(|lost| now - lost < BRIEF_OUTAGE) => {
-                [WHILE_DOWN, WHILE_STANDING_BY]
-            }
-            true => [WHILE_STANDING_BY; 2],
-            false => [WHILE_DOWN, WHILE_IDLE],
-        };
         if self.misses.get(MISSES - 1).is_some_and(|last| *last <= now) {
             self.fall(now);
         }
+        let pause = self.pause(now, stands_by);
         let hold_down = match self.is_damped() {
             true => HOLD_DOWN_AFTER_FLAPPING,
             false => HOLD_DOWN,
@@ -241,7 +245,7 @@ impl Path {
                 self.revive();
                 None
             }
-            Liveness::Dead => (since(self.last_probed) >= while_down).then_some(Probing::Alone),
+            Liveness::Dead => (since(self.last_probed) >= pause).then_some(Probing::Alone),
             Liveness::Returning(_) => {
                 (since(self.last_probed) >= WHILE_DOWN).then_some(Probing::WithOthers)
             }
@@ -249,8 +253,8 @@ impl Path {
                 let silence = (self.usual_rtt() * 3 / 2).clamp(ms(80), ms(150));
                 let is_urgent = self.waiting_since.is_some_and(|then| now - then >= silence);
                 // A link that carries only datagrams is heard, but its RTT takes a probe.
-                let is_idle = since(self.last_probed) >= while_idle
-                    && (self.rtt.is_none() || since(self.heard_at) >= while_idle);
+                let is_idle = since(self.last_probed) >= pause
+                    && (self.rtt.is_none() || since(self.heard_at) >= pause);
                 let is_due = self.probe_at.is_some_and(|due| due <= now);
                 let has_paused = since(self.last_probed) >= SERIES_PAUSE;
                 if is_urgent && let Some(series) = &mut self.series {

@@ -83,7 +83,7 @@ fn unreachable_modems(router: Router<'_>, masqueraded: LinkSet) -> impl Iterator
     let bare = (router.links.iter()).filter(move |link| !masqueraded.contains(link.slot));
     bare.filter_map(move |link| {
         let (name, gateway) = (&link.name, link.uplink(Family::V4).gateway?);
-        let subnet = (router.network.addresses.iter()).find(|a| a.net.contains(&gateway))?;
+        let subnet = (router.network.addresses.iter()).find(|a| gateway.is_ipv4() && a.net.contains(&gateway))?;
         Some(Severity::Note.says(format!(
             "nothing masquerades on {name}, so the LAN may get no answer from {} (the modem's page) \
              or to `bypass` traffic; add `oifname {name:?} masquerade` to a NAT postrouting chain",

@@ -1,1 +1,3 @@
-
+mod many_routes;
+mod next_hops;
+mod renumbering;
