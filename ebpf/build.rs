@@ -7,6 +7,11 @@ use std::process::Command;
 fn main() {
     println!("cargo::rerun-if-changed=bpf");
     println!("cargo::rerun-if-env-changed=CLANG");
+    compile("synrace");
+    compile("probes");
+}
+
+fn compile(name: &str) {
     let cargo = |name| env::var(name).expect("cargo sets this for build scripts");
     let clang = env::var("CLANG").unwrap_or_else(|_| "clang".to_owned());
     let target = match cargo("CARGO_CFG_TARGET_ENDIAN").as_str() {
@@ -20,8 +25,8 @@ fn main() {
         .args(["-mllvm", "-disable-block-placement"])
         // Debian keeps <asm/types.h> in a folder that the BPF target does not search.
         .arg(format!("-I/usr/include/{}-linux-gnu", env::consts::ARCH))
-        .args(["-c", "bpf/synrace.bpf.c", "-o"])
-        .arg(PathBuf::from(cargo("OUT_DIR")).join("synrace.bpf.o"))
+        .args(["-c", &format!("bpf/{name}.bpf.c"), "-o"])
+        .arg(PathBuf::from(cargo("OUT_DIR")).join(format!("{name}.bpf.o")))
         .status();
     let cure = "on Debian or Ubuntu, run `apt install clang libbpf-dev`";
     match compiled {

@@ -102,7 +102,10 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("synrace: {}", printable(&format!("{error:#}")));
+            eprintln!(
+                "synrace: {}",
+                printable(&synrace_linux::cure::describe(&error))
+            );
             ExitCode::FAILURE
         }
     }

@@ -42,6 +42,7 @@ struct OtherFirewalls {
 }
 
 pub fn run(options: &Options, folders: &Folders) -> Result<()> {
+    preflight::reserve_descriptors()?;
     let (config, metrics) = options.load()?;
     preflight::require_network_privileges()?;
     let _claim = folders.claim_run_dir()?;

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use synrace_core::log_limit::LogLimit;
+use synrace_linux::cure;
 use tracing::{Event, Level, Subscriber, warn};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
@@ -25,7 +26,7 @@ pub fn init() {
 /// For a step that is tried again later.
 pub fn fault(outcome: Result<()>) {
     if let Err(error) = outcome {
-        warn!("{}", printable(&format!("{error:#}")));
+        warn!("{}", printable(&cure::describe(&error)));
     }
 }
 

@@ -3,11 +3,13 @@
 use std::fs;
 use std::path::{self, Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
-use nix::sys::utsname::uname;
+use synrace_linux::cure::OrCure;
 
-const OLDEST_KERNEL: (u32, u32) = (6, 1);
+/// Enough for two datapaths, as in a resize, with both sockets full of clients.
+const DESCRIPTORS: libc::rlim_t = 512;
 
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_NET_RAW: u32 = 13;
@@ -15,34 +17,24 @@ const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
 
-fn kernel_release() -> Result<String> {
-    Ok(uname()?.release().to_string_lossy().into_owned())
-}
-
-pub fn kernel_is_at_least(version: (u32, u32)) -> bool {
-    kernel_release().is_ok_and(|release| version_of(&release) >= version)
-}
-
-fn version_of(release: &str) -> (u32, u32) {
-    let mut numbers = release
-        .split(|c: char| !c.is_ascii_digit())
-        .map(|number| number.parse().unwrap_or(0));
-    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
-}
-
-pub fn require_kernel() -> Result<()> {
-    let (major, minor) = OLDEST_KERNEL;
+/// Libraries take a probe that fails for want of a descriptor as a feature that the kernel lacks.
+pub fn reserve_descriptors() -> Result<()> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     ensure!(
-        kernel_is_at_least(OLDEST_KERNEL),
-        "this kernel, Linux {}, is too old; upgrade to {major}.{minor} or later",
-        kernel_release()?
+        hard >= DESCRIPTORS,
+        "synrace may open only {hard} file descriptors, and needs {DESCRIPTORS}; raise its limit \
+         with LimitNOFILE or `ulimit -n`"
     );
+    if soft < DESCRIPTORS {
+        setrlimit(Resource::RLIMIT_NOFILE, DESCRIPTORS, hard)?;
+    }
     Ok(())
 }
 
 /// Returns a test of whether this process has a capability.
 fn capabilities() -> Result<impl Fn(u32) -> bool> {
-    let status = fs::read_to_string("/proc/self/status").context("cannot read /proc; mount it")?;
+    let status = fs::read_to_string("/proc/self/status")
+        .or_cure("cannot read /proc", &[(&[libc::ENOENT], "mount it")])?;
     let effective = status
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok())
@@ -80,16 +72,4 @@ pub fn require_bpffs(pin_dir: &Path) -> Result<()> {
         pin_dir.display()
     );
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::version_of;
-
-    #[test]
-    fn kernel_releases_compare_as_numbers() {
-        assert_eq!(version_of("6.12.9+bpo-amd64"), (6, 12));
-        assert_eq!(version_of("6.6-rc1"), (6, 6));
-        assert!(version_of("5.15.0-91-generic") < (6, 1));
-    }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use synrace_core::quota::Ledger;
+use synrace_linux::cure::{BAD_PATH, FORBIDDEN, OrCure};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
@@ -176,12 +177,13 @@ fn keep_writing(
         let Some(ledger) = &unsaved else { continue };
         keep_reason.take_if(|_| path.try_exists().is_ok_and(|exists| !exists));
         let failure = keep_reason.clone().or_else(|| {
-            let error = write(path, ledger).err()?;
-            Some(format!(
-                "cannot save the quotas' counts in {} ({error}); make room there, or choose another \
-                 --state-dir",
-                path.display()
-            ))
+            let cure = "make room there, or choose another --state-dir";
+            let full = &[libc::ENOSPC, libc::EDQUOT];
+            let saved = write(path, ledger).or_cure(
+                format_args!("cannot save the quotas' counts in {}", path.display()),
+                &[(full, cure), (FORBIDDEN, cure), (BAD_PATH, cure)],
+            );
+            Some(saved.err()?.to_string())
         });
         unsaved.take_if(|_| failure.is_none());
         if failures.send_replace(failure.clone()) != failure {

@@ -82,7 +82,9 @@ pub fn restore(record: &Path) -> Result<()> {
     yield_to_others(record)?;
     let defaults = Family::ALL.map(default_switch);
     sysctls::forget(record, |name| defaults.iter().any(|one| one == name))?;
-    keeping_roles(|| sysctls::restore(record))
+    // `accept_ra` comes last, as giving an interface back a router's role deletes routes too.
+    keeping_roles(|| sysctls::restore_only(record, &conf(Family::V6, "all", "forwarding")))?;
+    sysctls::restore(record)
 }
 
 fn yield_to_others(record: &Path) -> Result<()> {

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use synrace_bond::{DEVICE_MTU, Device, Families, Hub, HubPolicy, HubReport};
+use synrace_linux::cure::{BAD_ADDRESS, LOAD_TUN, OrCure, UNSUPPORTED};
 use synrace_linux::netlink::Netlink;
 use synrace_linux::nftables::Table;
 use synrace_linux::{network, sysctls, tun};
@@ -95,20 +96,18 @@ impl Installation {
         }
         // The device outlives the process. During a restart replies are then dropped quietly, where
         // without its routes they would be refused or sent back out.
-        let device = Device::open_persistent(DEVICE).map_err(|error| {
-            anyhow!(
-                "cannot open the TUN device {DEVICE} ({error}); stop any other hub, and see that \
-                 /dev/net/tun exists"
-            )
-        })?;
+        let device = Device::open_persistent(DEVICE).or_cure(
+            format_args!("cannot open the TUN device {DEVICE}"),
+            &[LOAD_TUN, (&[nix::libc::EBUSY], "stop any other hub")],
+        )?;
         let network = network::read(&mut self.netlink)?;
         self.prepare_device(&network)?;
         self.inspect(config)?;
         let bond = Hub::start(config.settings.clone(), device, self.policy.clone());
-        self.bond = Some(bond.map_err(|error| {
-            let listen = config.settings.listen;
-            anyhow!("cannot listen on {listen} ({error}); choose another `listen`")
-        })?);
+        self.bond = Some(bond.or_cure(
+            format_args!("cannot listen on {}", config.settings.listen),
+            &[(BAD_ADDRESS, "choose another `listen`")],
+        )?);
         Ok(())
     }
 
@@ -128,8 +127,9 @@ impl Installation {
         // The table goes first, so that the machine is never an open router.
         let openings = forwarding::openings(record, &missing, egress)?;
         let chains = firewall::chains(&config.settings, &openings);
-        let repair = self.table.ensure(chains).context(
-            "cannot make the hub's nftables table; enable CONFIG_NFT_CT and CONFIG_NFT_MASQ",
+        let repair = self.table.ensure(chains).or_cure(
+            "cannot make the hub's nftables table",
+            &[(UNSUPPORTED, "enable CONFIG_NFT_CT and CONFIG_NFT_MASQ")],
         )?;
         if repair.was_damaged {
             warn!("another program changed the hub's nftables table; it is back");

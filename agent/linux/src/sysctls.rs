@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tracing::info;
 
+use crate::cure::{FORBIDDEN, OrCure};
 use crate::files::remove_if_present;
 
 type Saved = BTreeMap<String, String>;
@@ -25,27 +26,28 @@ pub fn set_if_present(name: &str, value: u64) -> Result<()> {
     if read(name).is_none_or(|current| current == value) {
         return Ok(());
     }
-    fs::write(path(name), value.to_string()).with_context(|| cannot_set(name))
+    setting(name, fs::write(path(name), value.to_string()))
 }
 
 pub fn has_ipv6(interface: &str) -> bool {
     read(&format!("net/ipv6/conf/{interface}/disable_ipv6")) == Some(0)
 }
 
-fn cannot_set(name: &str) -> String {
-    format!("cannot set the sysctl {name}; make /proc/sys writable")
+fn setting<T>(name: &str, outcome: io::Result<T>) -> Result<T> {
+    let cures = [(FORBIDDEN, "make /proc/sys writable")];
+    outcome.or_cure(format_args!("cannot set the sysctl {name}"), &cures)
 }
 
 pub fn change(record: &Path, name: &str, value: u64, why: &str) -> Result<()> {
     remember(record, name)?;
-    fs::write(path(name), value.to_string()).with_context(|| cannot_set(name))?;
+    setting(name, fs::write(path(name), value.to_string()))?;
     info!(target: "repair", "set {name:?} to {value}, {why}; `synrace down` restores it");
     Ok(())
 }
 
 /// Saves the present value, unless an older one is saved.
 pub fn remember(record: &Path, name: &str) -> Result<()> {
-    let old = fs::read_to_string(path(name)).with_context(|| cannot_set(name))?;
+    let old = setting(name, fs::read_to_string(path(name)))?;
     let mut saved = load(record)?;
     saved.entry(name.into()).or_insert(old.trim().into());
     save(record, &saved)

@@ -13,6 +13,7 @@ use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::cure::{OrCure, UNSUPPORTED};
 use super::netlink::{RECEIVE_BYTES, messages_in, subscribe};
 use super::network::is_neighbour;
 use super::route_filter::ignore_specific_routes;
@@ -49,12 +50,14 @@ pub struct Watch {
 impl Watch {
     /// Of the neighbour table, only the entries for `neighbours` are followed.
     pub fn open(neighbours: &[IpAddr]) -> anyhow::Result<Self> {
-        let cannot = "cannot follow the network; enable nftables (CONFIG_NF_TABLES)";
+        let cannot = "cannot follow the network";
+        let cures = [(UNSUPPORTED, "enable nftables (CONFIG_NF_TABLES)")];
         let network = watch(NETLINK_ROUTE, &ROUTE_GROUPS).context(cannot)?;
         ignore_specific_routes(network.get_ref()).context("cannot filter the routes' notices")?;
         Ok(Self {
             network,
-            firewall: watch(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]).context(cannot)?,
+            firewall: watch(NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])
+                .or_cure(cannot, &cures)?,
             neighbours: neighbours.to_vec(),
             buffer: Vec::with_capacity(RECEIVE_BYTES),
         })

@@ -1,5 +1,6 @@
 //! Diagnoses `[bond]`, without sending anything to the hub.
 
+use std::fs;
 use std::path::Path;
 
 use synrace_bond::Mode;
@@ -49,6 +50,25 @@ pub fn namespaces(bond: &Bond, sysctl: impl Fn(&str) -> Option<u64>) -> Option<F
             "the proxy needs a namespace of its own, and `{}` is 0; raise it with sysctl",
             off.replace('/', ".")
         ))
+    })
+}
+
+/// Ubuntu's AppArmor gives a program no capabilities in a user namespace, unless it has
+/// CAP_SYS_ADMIN, which the service lacks, or a profile, under which this command would run too.
+pub fn apparmor(bond: &Bond, proc: &Path) -> Option<Finding> {
+    let read = |name| fs::read_to_string(proc.join(name)).unwrap_or_default();
+    let is_limited = read("sys/kernel/apparmor_restrict_unprivileged_userns").trim() == "1"
+        && read("self/attr/apparmor/current").trim() == "unconfined";
+    (bond.mode == Mode::Proxy && is_limited).then(|| {
+        let text = "the proxy needs a user namespace, which AppArmor denies to the service; save \
+                    this as /etc/apparmor.d/synrace, and run `apparmor_parser -r` on it:";
+        let program = fs::read_link(proc.join("self/exe")).unwrap_or("/usr/sbin/synrace".into());
+        Severity::Warning.says(text).with(vec![
+            "abi <abi/4.0>,".into(),
+            format!("profile synrace {program:?} flags=(unconfined) {{"),
+            "  userns,".into(),
+            "}".into(),
+        ])
     })
 }
 
@@ -138,6 +158,33 @@ mod tests {
         };
         assert!(finding("mode = 'proxy'", 0).is_some());
         assert_eq!(finding("mode = 'proxy'", 1).or(finding("", 0)), None);
+    }
+
+    #[test]
+    fn a_proxy_needs_a_profile_where_apparmor_limits_user_namespaces() {
+        let finding = |mode: &str, limit: &str, label: &str| {
+            let proc = tempfile::tempdir().unwrap();
+            for (folder, file, text) in [
+                ("sys/kernel", "apparmor_restrict_unprivileged_userns", limit),
+                ("self/attr/apparmor", "current", label),
+            ] {
+                let folder = proc.path().join(folder);
+                fs::create_dir_all(&folder).unwrap();
+                fs::write(folder.join(file), format!("{text}\n")).unwrap();
+            }
+            let bond = Bond::parse(&(section("'hub:1'") + mode));
+            apparmor(&bond.unwrap().unwrap(), proc.path())
+        };
+        let proxy = "mode = 'proxy'";
+        assert!(
+            finding(proxy, "1", "unconfined")
+                .unwrap()
+                .on_one_line()
+                .contains("userns,")
+        );
+        assert_eq!(finding(proxy, "1", "synrace (unconfined)"), None);
+        assert_eq!(finding(proxy, "0", "unconfined"), None);
+        assert_eq!(finding("", "1", "unconfined"), None);
     }
 
     #[test]

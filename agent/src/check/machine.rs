@@ -14,6 +14,7 @@ type Sysctls<'a> = &'a dyn Fn(&str) -> Option<u64>;
 pub fn examine(router: Router, sysctl: Sysctls) -> Vec<Finding> {
     let mut findings: Vec<_> = router.links.iter().flat_map(obstacles).collect();
     findings.extend(forwarding(router, sysctl));
+    findings.extend((router.links.iter()).filter_map(|link| ignored_advertisements(link, sysctl)));
     findings.extend(standby_in_use(router));
     findings.extend(other_exits(router));
     findings.extend(unowned_prefixes(router));
@@ -69,13 +70,47 @@ fn forwarding(router: Router, sysctl: Sysctls) -> Vec<Finding> {
     };
     (carried.into_iter().filter(|family| is_off(*family)))
         .map(|family| {
-            severity.says(format!(
-                "{family} forwarding is off, so no LAN gets through; set `{}=1` with sysctl, and \
-                 in /etc/sysctl.d/",
-                switches[family as usize].replace('/', ".")
-            ))
+            let mut lines = match family {
+                Family::V4 => Vec::new(),
+                Family::V6 => (router.network.interfaces.iter())
+                    .filter(|interface| {
+                        interface.name != "lo" && !router.config.lan.contains(&interface.name)
+                    })
+                    .filter_map(|interface| keep_advertisements(&interface.name, sysctl))
+                    .collect(),
+            };
+            let why = match lines.is_empty() {
+                true => "",
+                false => ", in this order, or the kernel deletes the advertised default routes",
+            };
+            lines.push(switches[family as usize].replace('/', ".") + "=1");
+            let text = format!(
+                "{family} forwarding is off, so no LAN gets through; set this with sysctl and in \
+                 /etc/sysctl.d/{why}:"
+            );
+            severity.says(text).with(lines)
         })
         .collect()
+}
+
+/// The setting that an interface lacks to go on hearing router advertisements while it forwards.
+fn keep_advertisements(interface: &str, sysctl: Sysctls) -> Option<String> {
+    (sysctl(&format!("net/ipv6/conf/{interface}/accept_ra")) == Some(1))
+        .then(|| format!("net.ipv6.conf.{}.accept_ra=2", interface.replace('.', "/")))
+}
+
+/// For a router on which forwarding has already cost a link its route.
+fn ignored_advertisements(link: &Link, sysctl: Sysctls) -> Option<Finding> {
+    let (name, uplink) = (&link.name, link.uplink(Family::V6));
+    let forwards = sysctl(&format!("net/ipv6/conf/{name}/forwarding")) == Some(1);
+    let setting = keep_advertisements(name, sysctl)?;
+    (forwards && uplink.metric.is_none()).then(|| {
+        let severity = uplink.address.map_or(Severity::Note, |_| Severity::Warning);
+        severity.says(format!(
+            "{name} has no IPv6 default route, and ignores router advertisements because it \
+             forwards; if its provider sends them, set `{setting}` with sysctl, and in /etc/sysctl.d/"
+        ))
+    })
 }
 
 /// Tiers are by family, so that no destination is cut off.

@@ -11,7 +11,7 @@ mod router;
 mod tunnels;
 
 use std::io::Write;
-use std::iter::once;
+use std::iter::{chain, once};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::thread;
@@ -19,16 +19,16 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use synrace_common::Site;
 use synrace_core::config::{Config, FastPath};
-use synrace_core::links;
 use synrace_core::snapshot::Snapshot;
-use synrace_linux::{network, ruleset, sysctls};
+use synrace_core::{fast_path, links};
+use synrace_linux::{driver, network, ruleset, sysctls};
 use synrace_net::Network;
 use tracing::warn;
 
-use crate::config::Options;
 use crate::config::bond::Bond;
+use crate::config::{Options, sandbox};
 use crate::datapath::hooks::Hooks;
-use crate::datapath::pins;
+use crate::datapath::{features, pins};
 use crate::exemptions::{self, Exemptions};
 use crate::folders::Folders;
 use crate::install;
@@ -108,18 +108,32 @@ fn diagnose(options: &Options, folders: &Folders) -> Vec<Finding> {
     let bpffs = preflight::require_bpffs(&folders.pin_dir);
     let mut findings = vec![
         verdict(&config, "the configuration is valid"),
-        verdict(&preflight::require_kernel(), "the kernel is recent enough"),
         verdict(&bpffs, "the BPF filesystem is mounted"),
     ];
     if let Err(error) = &privileges {
-        let text = format!("the firewall and the fast path were not checked: {error:#}");
+        let text =
+            format!("the kernel, the firewall and the fast path were not checked: {error:#}");
         findings.push(Severity::Warning.says(text));
+    } else {
+        findings.push(verdict(
+            &features::require_all(),
+            "the kernel has the BPF features that synrace needs",
+        ));
+        let bond = config.iter().flat_map(|(_, bond)| bond);
+        let files = chain(options.file(), bond.map(|bond| bond.key_file.as_path()));
+        findings.extend(files.filter_map(unreadable_for_service));
     }
     if let Ok((config, bond)) = &config {
         let examined = examine_router(config, bond.as_ref(), folders, privileges.is_ok());
         findings.extend(examined.unwrap_or_else(|error| vec![failure(&error)]));
     }
     findings
+}
+
+/// Only a warning, as synrace may be run in another way.
+fn unreadable_for_service(file: &Path) -> Option<Finding> {
+    let obstacle = sandbox::obstacle(file)?;
+    Some(Severity::Warning.says(format!("synrace.service cannot read {file:?}: {obstacle}")))
 }
 
 fn verdict<T>(outcome: &Result<T>, when_fine: &str) -> Finding {
@@ -153,6 +167,7 @@ fn examine_router(
         findings.extend(is_privileged.then(|| bond::key(bond)));
         findings.extend(bond::devices(router, Path::new("/dev/net/tun")));
         findings.extend(bond::namespaces(bond, sysctls::read));
+        findings.extend(bond::apparmor(bond, Path::new("/proc")));
         findings.extend(bond::reachability(router, bond));
     }
     if is_privileged {
@@ -187,7 +202,9 @@ fn fast_paths(router: Router, folders: &Folders) -> Vec<Finding> {
             };
             let path = Severity::Ok.says(format!("{} gets {gets}", interface.name));
             let obstacle = choice.obstacle_to_skipping(router.config, &interface.name);
-            once(path).chain(obstacle.map(|text| Severity::Warning.says(text)))
+            let hazard = fast_path::xdp_hazards(&interface.name, &driver::of(interface));
+            let warnings = chain(obstacle, hazard.filter(|_| choice.path == FastPath::Xdp));
+            once(path).chain(warnings.map(|text| Severity::Warning.says(text)))
         })
         .collect()
 }

@@ -1,13 +1,16 @@
 //! The file that holds one end's private key for the bond.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use synrace_bond::{PrivateKey, PublicKey};
+use synrace_linux::cure::{BAD_PATH, FORBIDDEN, OrCure};
 use tracing::warn;
+
+use super::sandbox;
 
 /// A key, and whatever white space an editor may have added.
 const MAX_BYTES: u64 = 1024;
@@ -17,12 +20,16 @@ pub fn create(path: &Path) -> Result<PublicKey> {
     let key = PrivateKey::generate()?;
     let mut options = OpenOptions::new();
     let opened = options.write(true).create_new(true).mode(0o600).open(path);
-    let mut file = opened.map_err(|error| match error.kind() {
-        ErrorKind::AlreadyExists => {
-            anyhow!("{path:?} exists already; keep it, or remove it to get a new key")
+    let cure = "choose a folder that you may write to";
+    let mut file = match opened {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            bail!("{path:?} exists already; keep it, or remove it to get a new key")
         }
-        _ => anyhow!("cannot create {path:?} ({error}); choose a folder that you may write to"),
-    })?;
+        opened => opened.or_cure(
+            format_args!("cannot create {path:?}"),
+            &[(BAD_PATH, cure), (FORBIDDEN, cure)],
+        )?,
+    };
     writeln!(file, "{}", key.reveal())
         .and_then(|()| file.sync_all())
         // Half a key would stand in the way of the next try.
@@ -32,28 +39,35 @@ pub fn create(path: &Path) -> Result<PublicKey> {
 }
 
 pub fn read(path: &Path) -> Result<PrivateKey> {
-    let unreadable = |error: std::io::Error| match error.kind() {
-        ErrorKind::NotFound => {
-            anyhow!("the key file {path:?} does not exist; make it with `synrace keygen`")
-        }
-        _ => anyhow!("cannot read the key file {path:?} ({error}); check its path and its owner"),
-    };
     // Opening a pipe would wait for a writer.
-    let metadata = fs::metadata(path).map_err(unreadable)?;
+    let metadata = reading(path, fs::metadata(path))?;
     ensure!(
         metadata.is_file(),
         "{path:?} is not a file; give the one that `synrace keygen` made"
     );
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
-        .map_err(unreadable)?;
+    let read = File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
+    reading(path, read)?;
     let key = (String::from_utf8_lossy(&bytes).parse())
         .map_err(|_| anyhow!("{path:?} holds no key; make one with `synrace keygen`"))?;
     if metadata.permissions().mode() & 0o007 != 0 {
         warn!("every user has access to the key file {path:?}; run `chmod 600` on it");
     }
     Ok(key)
+}
+
+fn reading<T>(path: &Path, outcome: io::Result<T>) -> Result<T> {
+    let error = outcome.as_ref().err();
+    let sandbox = error.and_then(|error| sandbox::blame(path, error));
+    ensure!(
+        sandbox.is_some() || error.is_none_or(|error| error.kind() != ErrorKind::NotFound),
+        "the key file {path:?} does not exist; make it with `synrace keygen`"
+    );
+    let cure = sandbox.as_deref().unwrap_or("check its path and its owner");
+    outcome.or_cure(
+        format_args!("cannot read the key file {path:?}"),
+        &[(BAD_PATH, cure), (FORBIDDEN, cure)],
+    )
 }
 
 #[cfg(test)]

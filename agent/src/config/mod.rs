@@ -5,5 +5,6 @@ mod file;
 pub mod hub;
 pub mod key_file;
 mod router;
+pub mod sandbox;
 
 pub use router::Options;

@@ -34,9 +34,15 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn file(&self) -> Option<&Path> {
+        // One that may be there, behind a closed folder, must not pass for none.
+        let default =
+            Some(Path::new(DEFAULT_FILE)).filter(|path| path.try_exists().unwrap_or(true));
+        self.config.as_deref().or(default)
+    }
+
     pub fn load(&self) -> Result<(Config, Option<Bond>)> {
-        let default = Some(Path::new(DEFAULT_FILE)).filter(|path| path.exists());
-        let (from_file, bond) = match self.config.as_deref().or(default) {
+        let (from_file, bond) = match self.file() {
             Some(path) => read(path).with_context(|| path.display().to_string())?,
             None => Default::default(),
         };

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use synrace_common::{LinkSet, Port, Site};
 use synrace_core::config::{Config, FastPath};
-use synrace_core::fast_path::Choice;
+use synrace_core::fast_path::{self, Choice};
 use synrace_core::links::{Link, assign_slots};
-use synrace_linux::xdp_features;
-use synrace_net::{Interface, Network};
+use synrace_linux::{cure, driver};
+use synrace_net::{Driver, Interface, Network};
 use tracing::warn;
 
 use crate::datapath::Datapath;
@@ -22,6 +22,12 @@ pub struct Attachments {
     attached: Vec<(u32, Hook)>,
     /// By interface name.
     fast_paths: BTreeMap<String, Choice>,
+    /// The interfaces that have XDP, and their drivers as they were just after it was attached.
+    with_xdp: Vec<(Interface, Driver)>,
+    /// Why a driver has refused XDP, by ifindex and MTU. Each further try could reset its NIC.
+    refusals: BTreeMap<(u32, u32), String>,
+    /// Keeps XDP off the interfaces that do not have it yet.
+    pub holds_xdp_back: bool,
 }
 
 impl Attachments {
@@ -30,6 +36,9 @@ impl Attachments {
             hooks: Hooks::new(folders.hooks()),
             attached: Vec::new(),
             fast_paths: BTreeMap::new(),
+            with_xdp: Vec::new(),
+            refusals: BTreeMap::new(),
+            holds_xdp_back: false,
         }
     }
 
@@ -44,6 +53,9 @@ impl Attachments {
         self.hooks.take_over(datapath, network);
         self.attached.clear();
         self.fast_paths.clear();
+        self.with_xdp.clear();
+        (self.refusals)
+            .retain(|(ifindex, _), _| network.interfaces.iter().any(|on| on.index == *ifindex));
         let mut outcome = Ok(());
         for link in links {
             let Some(interface) = &link.interface else {
@@ -91,13 +103,46 @@ impl Attachments {
         mut choice: Choice,
         hook: Hook,
     ) {
-        if choice.path == FastPath::Xdp
-            && let Err(error) = self.hook(datapath, on, &[hook])
-        {
-            let reason = format!("its driver refused XDP: {}", error.root_cause());
+        if choice.path != FastPath::Xdp {
+            self.refusals.remove(&(on.index, on.mtu));
+        } else if let Err(reason) = self.try_xdp(datapath, on, hook) {
             choice = Choice::new(FastPath::Tc, reason);
+        } else {
+            let driver = driver::of(on);
+            if let Some(obstacle) = fast_path::obstacle_to_redirects(&driver) {
+                choice.reason += &format!("; {obstacle}, so packets toward it go by TC");
+            }
+            (fast_path::xdp_hazards(&on.name, &driver).iter())
+                .for_each(|text| warn!("{}", printable(text)));
+            self.with_xdp.push((on.clone(), driver));
         }
         self.fast_paths.insert(on.name.clone(), choice);
+    }
+
+    fn try_xdp(
+        &mut self,
+        datapath: &mut Datapath,
+        on: &Interface,
+        hook: Hook,
+    ) -> Result<(), String> {
+        if self.holds_xdp_back && !self.hooks.has(on, hook) {
+            return Err("XDP comes once all else is in place".into());
+        }
+        if let Some(reason) = self.refusals.get(&(on.index, on.mtu)) {
+            return Err(reason.clone());
+        }
+        self.hook(datapath, on, &[hook]).map_err(|error| {
+            let reason = format!("XDP cannot be attached: {}", error.root_cause());
+            // These come before the driver is asked, as when another XDP program is there.
+            let is_passing = matches!(
+                cure::errno(&error),
+                Some(libc::EBUSY | libc::EEXIST | libc::EMFILE)
+            );
+            if !is_passing {
+                self.refusals.insert((on.index, on.mtu), reason.clone());
+            }
+            reason
+        })
     }
 
     /// Tells the datapath of the LANs, and of what each interface's fast path can do.
@@ -126,16 +171,10 @@ impl Attachments {
         }
         let wans = site.links.iter_mut().map(|link| &mut link.port);
         for port in wans.chain(&mut site.lans) {
-            let choice = self.fast_paths.get_mut(&port.name());
-            let Some(choice) = choice.filter(|choice| choice.path == FastPath::Xdp) else {
-                continue;
+            let takes_redirects = |(on, driver): &(Interface, Driver)| {
+                on.index == port.ifindex && fast_path::obstacle_to_redirects(driver).is_none()
             };
-            // A redirect to an interface that cannot take it is dropped without a word.
-            if xdp_features::of(port.ifindex).is_none_or(|features| features.takes_redirects) {
-                port.takes_xdp = 1;
-            } else {
-                choice.reason += "; it takes no XDP redirects, so packets toward it go by TC";
-            }
+            port.takes_xdp = self.with_xdp.iter().any(takes_redirects).into();
         }
     }
 
@@ -148,7 +187,9 @@ impl Attachments {
     }
 
     pub fn are_intact(&self) -> bool {
+        // Nothing announces a new number of queues or CPUs.
         self.hooks.are_as_we_left_them()
+            && (self.with_xdp.iter()).all(|(on, seen)| driver::of(on) == *seen)
     }
 
     pub fn fast_path(&self, interface: &str) -> Choice {

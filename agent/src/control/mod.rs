@@ -24,6 +24,7 @@ use tokio::sync::mpsc::Receiver;
 use tracing::{info, warn};
 
 use crate::config::Options;
+use crate::datapath::features;
 use crate::folders::Folders;
 use crate::race::Notice;
 use crate::serve::protocol::{Reply, Request};
@@ -48,9 +49,10 @@ struct Control<'a> {
 }
 
 pub fn run(options: &Options, folders: &Folders) -> Result<()> {
+    preflight::reserve_descriptors()?;
     let settings = Settings::load(options)?;
-    preflight::require_kernel()?;
     preflight::require_privileges()?;
+    features::require_all()?;
     preflight::require_bpffs(&folders.pin_dir)?;
     let _claim = folders.claim()?;
     serve::run(folders, async {

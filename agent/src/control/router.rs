@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use synrace_common::{FlowUpdate, Site, UpdateKind};
 use synrace_core::config::Config;
 use synrace_core::links::{self, Link};
@@ -12,6 +12,7 @@ use synrace_core::rules::Book;
 use synrace_core::snapshot::Snapshot;
 use synrace_core::{lease, routes, site, sources};
 use synrace_linux::conntrack::{Conntrack, DatagramFlow};
+use synrace_linux::cure::{LOAD_CONNTRACK, OrCure, UNSUPPORTED};
 use synrace_linux::netlink::Netlink;
 use synrace_linux::nftables::{Repair, Table};
 use synrace_linux::{clock, network};
@@ -133,9 +134,12 @@ impl Router {
             // The programs that are about to be swapped in count on it from their first packet.
             log::fault(router.prepare_for_offload());
         }
-        if site.max_flows == 0 {
-            // A first start that fails is undone, so it may insist on everything.
+        if router.is_first_pass() {
+            // A first start that fails is undone, so it may insist on everything. The table does
+            // nothing without the routes, and shows what the kernel lacks before any interface is touched.
+            let repair = router.ensure_nat_table()?;
             router.reconcile()?;
+            router.take_over_datagram_flows(&repair)?;
         } else {
             // One interface that fails must not keep the rest from working.
             log::fault(router.reconcile());
@@ -143,6 +147,11 @@ impl Router {
         // The adopted table is still good to use, if it cannot be resized.
         log::fault(router.resize_flow_table(max_flows));
         Ok((router, notices))
+    }
+
+    /// Nothing has ever been put into this datapath.
+    fn is_first_pass(&self) -> bool {
+        self.published.site.max_flows == 0
     }
 
     pub fn snapshot(&self) -> &Snapshot {
@@ -161,6 +170,9 @@ impl Router {
     /// The order keeps traffic flowing: a link has its programs before it is in the datapath's
     /// tables, and is in those before any route leads to it. One that leaves goes in reverse.
     pub fn reconcile(&mut self) -> Result<()> {
+        let is_first = self.is_first_pass();
+        // XDP resets most NICs, so it waits for the next pass, whose failure undoes nothing.
+        self.attachments.holds_xdp_back = is_first;
         let network = network::read(&mut self.netlink).context("cannot read the network")?;
         let Snapshot {
             config,
@@ -186,22 +198,21 @@ impl Router {
         self.publish()?;
         // Any earlier, and a leaving link's own packets would be translated for another link.
         self.datapath.maps.keep_only_owners(&owners)?;
+        let repair = self.ensure_nat_table();
+        let prepared = rules.and(self.ensure_sysctls()).and(bond).and(attached);
+        if is_first && prepared.is_err() {
+            // No flow is to begin on routes that are about to be taken back.
+            return prepared;
+        }
         let checks = self.fitting.checks(&self.next.links, &network);
-        let chains = nat_table::chains(self.bond.is_planned());
-        let repair = self.nat_table.ensure(chains).context(
-            "cannot add the nftables table `inet synrace`; the kernel needs nf_tables with NAT",
-        );
         let outcomes = [
-            rules,
+            prepared,
             self.bond
                 .remove_unless_planned(&mut self.netlink, &network, &mut self.datapath.maps),
-            self.ensure_sysctls(),
             self.ensure_routing(&network, checks.clone()),
             self.fitting.ensure_marks(&checks, &network),
             repair.and_then(|repair| self.take_over_datagram_flows(&repair)),
             self.attachments.detach_the_rest(),
-            bond,
-            attached,
         ];
         // Only now does the hub's answer pass the reverse-path check on every link.
         self.bond.set_links(&self.next);
@@ -271,6 +282,14 @@ impl Router {
         judged
     }
 
+    fn ensure_nat_table(&mut self) -> Result<Repair> {
+        let chains = nat_table::chains(self.bond.is_planned());
+        self.nat_table.ensure(chains).or_cure(
+            "cannot add the nftables table `inet synrace`",
+            &[(UNSUPPORTED, "the kernel needs nf_tables with NAT")],
+        )
+    }
+
     /// A call that began without our chain or our routes is masqueraded, and so tied to one link for as
     /// long as its keepalives last. Once conntrack forgets it, its next packet is ours.
     fn take_over_datagram_flows(&self, repair: &Repair) -> Result<()> {
@@ -282,7 +301,7 @@ impl Router {
         let is_tied =
             |flow: &DatagramFlow| flow.translated_to.is_some_and(|to| addresses.contains(&to));
         (Conntrack::open()?.delete_datagram_flows(is_tied))
-            .context("cannot ask conntrack; load the module nf_conntrack_netlink")
+            .or_cure("cannot ask conntrack", &[LOAD_CONNTRACK])
     }
 
     fn ensure_sysctls(&self) -> Result<()> {
@@ -309,12 +328,19 @@ impl Router {
             selectors: [exits, routes::for_rules(&config.rule)].concat(),
             reverse_path,
         };
-        routing::ensure(&mut self.netlink, network, &wanted, &exceptions).map_err(|error| {
-            anyhow!(
-                "cannot install the routes ({error}); check that `lo` is up with IPv6 enabled, and \
-                 that the kernel has policy routing"
-            )
-        })
+        routing::ensure(&mut self.netlink, network, &wanted, &exceptions).or_cure(
+            "cannot install the routes",
+            &[
+                (
+                    &[libc::EACCES, libc::EINVAL, libc::ENETDOWN],
+                    "check that `lo` is up with IPv6 enabled",
+                ),
+                (
+                    UNSUPPORTED,
+                    "the kernel needs policy routing, in IPv4 and IPv6",
+                ),
+            ],
+        )
     }
 
     /// Finishes an upgrade first, or a resize that was cut short.

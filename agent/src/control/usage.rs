@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use chrono::Local;
 use synrace_core::config::{Config, QuotaAction};
 use synrace_core::links::Link;
 use synrace_core::quota::{Meter, Quotas};
 use synrace_linux::counters::Counters;
+use synrace_linux::cure::OrCure;
 use synrace_linux::netlink::Netlink;
 use tracing::{info, warn};
 
@@ -33,8 +34,10 @@ pub struct Usage {
 impl Usage {
     pub fn start(folders: &Folders) -> Result<Self> {
         let now = Instant::now();
-        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")
-            .context("cannot read the boot's id; mount /proc")?;
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").or_cure(
+            "cannot read the boot's id",
+            &[(&[libc::ENOENT], "mount /proc")],
+        )?;
         let (file, ledger) = QuotaFile::open(folders.quota_file())?;
         Ok(Self {
             counters: Counters::open()?,

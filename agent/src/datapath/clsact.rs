@@ -5,11 +5,12 @@ use std::fs;
 use std::mem;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions};
 use aya::programs::{SchedClassifier, TcAttachType};
 use netlink_packet_route::RouteNetlinkMessage as Rtnl;
 use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
+use synrace_linux::cure::{self, OrCure};
 use synrace_linux::files::remove_if_present;
 use synrace_linux::netlink::{Netlink, tolerate};
 use synrace_linux::tc_filters::{Filter, Side, filters, filters_of};
@@ -41,8 +42,16 @@ pub fn ensure(
         "its `ingress` qdisc leaves no room for an egress filter; replace that qdisc by `clsact`, \
          or upgrade to Linux 6.6"
     );
-    if !on.has_qdisc("clsact") && tc::qdisc_add_clsact(&on.name).is_ok() {
-        fs::create_dir_all(added_qdisc_record(pin, on.index))?;
+    if !on.has_qdisc("clsact") {
+        match tc::qdisc_add_clsact(&on.name).map_err(anyhow::Error::from) {
+            Ok(()) => fs::create_dir_all(added_qdisc_record(pin, on.index))?,
+            Err(error) if cure::errno(&error) == Some(libc::ENOENT) => {
+                let cure = "the kernel needs CONFIG_NET_SCH_INGRESS, or the module sch_ingress";
+                Err(error).or_cure("cannot add a clsact qdisc", &[(&[libc::ENOENT], cure)])?
+            }
+            // The interface's other hook may just have added it. If not, the filter fails.
+            Err(_) => {}
+        }
     }
     let (priority, handle) = (OURS.priority, OURS.handle.into());
     let link = if filters(on.index, side)?.contains(&OURS) {
@@ -58,9 +67,15 @@ pub fn ensure(
             handle,
             classid: None,
         });
-        (program.attach_with_options(&on.name, attach_type(side), place)).with_context(|| {
-            format!("cannot add a tc filter; move any other filter away from priority {priority}")
-        })?
+        let taken = format!("move any other filter away from priority {priority}");
+        let missing = "the kernel needs CONFIG_NET_CLS_BPF, or the module cls_bpf";
+        (program.attach_with_options(&on.name, attach_type(side), place)).or_cure(
+            "cannot add a tc filter",
+            &[
+                (&[libc::EINVAL, libc::EEXIST], &taken),
+                (&[libc::ENOENT], missing),
+            ],
+        )?
     };
     // Dropping it would detach the filter.
     mem::forget(program.take_link(link)?);

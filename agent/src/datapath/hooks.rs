@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -12,17 +13,14 @@ use aya::programs::tc::TcAttachOptions;
 use strum::{EnumIter, EnumString, IntoEnumIterator, IntoStaticStr};
 use synrace_core::config::Config;
 use synrace_core::fast_path::{self, Choice, OtherPrograms};
+use synrace_linux::driver;
 use synrace_linux::files::remove_if_present;
 use synrace_linux::tc_filters::{Side, filters};
-use synrace_linux::xdp_features;
 use synrace_net::{Interface, Network};
 
 use super::clsact;
 use super::object::Datapath;
-use super::syscall::{PinnedHook, tcx_programs};
-use crate::preflight::kernel_is_at_least;
-
-const FIRST_KERNEL_WITH_TCX: (u32, u32) = (6, 6);
+use super::syscall::{PinnedHook, has_tcx, tcx_programs};
 
 /// Each is named after its program. The two that open flows come last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter, EnumString, IntoStaticStr)]
@@ -52,7 +50,7 @@ impl Hook {
 
     /// Where the hook is a `tc` filter, on kernels without TCX.
     fn filter_side(self) -> Option<Side> {
-        (self.tc_side()).filter(|_| !kernel_is_at_least(FIRST_KERNEL_WITH_TCX))
+        (self.tc_side()).filter(|_| !has_tcx())
     }
 }
 
@@ -80,7 +78,7 @@ impl Hooks {
         if let Some(side) = hook.filter_side() {
             let program = datapath.classifier(hook.program())?;
             clsact::ensure(program, on, side, &pin, is_ours)?;
-        } else if !is_attached(&pin) {
+        } else if !try_is_attached(&pin)? {
             remove_if_present(&pin)?;
             attach(datapath, on, hook)?.pin(&pin)?;
         } else if !is_ours {
@@ -109,22 +107,25 @@ impl Hooks {
         }
     }
 
+    pub fn has(&self, on: &Interface, hook: Hook) -> bool {
+        self.ours.contains(&(on.index, hook))
+    }
+
     pub fn run_only_our_programs(&self) -> bool {
         pinned(&self.folder).all(|hook| self.ours.contains(&hook))
     }
 
     pub fn choose_fast_path(&mut self, config: &Config, on: &Interface) -> Choice {
         let others = self.other_programs(on);
-        fast_path::choose(config, on, others, xdp_features::of(on.index))
+        fast_path::choose(config, on, others, &driver::of(on))
     }
 
     fn other_programs(&mut self, on: &Interface) -> OtherPrograms {
         let in_tcx = self.count_others_in_tcx(on.index);
         self.others_in_tcx.insert(on.index, in_tcx);
-        let has_tcx = kernel_is_at_least(FIRST_KERNEL_WITH_TCX);
         let has_filter = |side| {
             let mut filters = filters(on.index, side).into_iter().flatten();
-            filters.any(|filter| has_tcx || filter != clsact::OURS)
+            filters.any(|filter| has_tcx() || filter != clsact::OURS)
         };
         OtherPrograms {
             at_ingress: in_tcx[0] > 0 || has_filter(Side::Ingress),
@@ -136,7 +137,9 @@ impl Hooks {
         [Side::Ingress, Side::Egress].map(|side| {
             let hooks = Hook::iter().filter(|hook| hook.tc_side() == Some(side));
             let ours = hooks.filter(|hook| is_attached(&pin_path(&self.folder, ifindex, *hook)));
-            tcx_programs(ifindex, side == Side::Egress).saturating_sub(ours.count())
+            tcx_programs(ifindex, side == Side::Egress)
+                .unwrap_or(0)
+                .saturating_sub(ours.count())
         })
     }
 
@@ -192,7 +195,15 @@ fn pinned(folder: &Path) -> impl Iterator<Item = (u32, Hook)> {
 }
 
 fn is_attached(pin: &Path) -> bool {
-    PinnedHook::open(pin).is_ok_and(|link| link.is_attached())
+    try_is_attached(pin).unwrap_or(false)
+}
+
+/// A shortage of descriptors must not pass for a lost hook, whose pin would then be removed.
+fn try_is_attached(pin: &Path) -> io::Result<bool> {
+    match PinnedHook::open(pin) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        opened => Ok(opened?.is_attached()),
+    }
 }
 
 fn attach(datapath: &mut Datapath, on: &Interface, hook: Hook) -> Result<FdLink> {

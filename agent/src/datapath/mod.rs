@@ -1,6 +1,8 @@
 //! The BPF object: loading it, attaching its programs, and reaching its maps.
 
 mod clsact;
+mod context_tags;
+pub mod features;
 pub mod hooks;
 pub mod maps;
 mod migration;

@@ -11,7 +11,9 @@ use aya::programs::{ProgramError, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use synrace_common::{Flow, FlowCounts, FlowUpdate, LAYOUT_VERSION, Site};
 use synrace_core::tables::{MOST_FLOWS, Sizes};
+use synrace_linux::cure::{OrCure, UNSUPPORTED};
 
+use super::features;
 use super::maps::{Cell, Maps};
 use super::pins;
 use super::program::Program;
@@ -108,6 +110,7 @@ impl Datapath {
             entries.insert(name, stored.map_or(wanted, |map| map.max_entries));
         }
         let (previous_layout, old_maps) = previous.map(old_maps).transpose()?.unwrap_or_default();
+        let bytes = features::object()?;
         let mut loader = EbpfLoader::new();
         loader
             .btf(None)
@@ -120,11 +123,14 @@ impl Datapath {
         for (name, path) in chain(pins::MAPS.map(|name| (name, pin(name))), old_maps) {
             loader.map_pin_path(name, path);
         }
-        let mut object = loader.load(synrace_ebpf::OBJECT).context(
-            "cannot create the BPF maps; lower max_flows if memory is short, and check that the \
-             kernel has CONFIG_BPF_SYSCALL",
+        let mut object = loader.load(&bytes).or_cure(
+            "cannot create the BPF maps",
+            &[(
+                &[libc::ENOMEM, libc::E2BIG],
+                "memory is short, so lower max_flows",
+            )],
         )?;
-        drop(loader);
+        drop((loader, bytes));
         load_programs(&mut object)?;
         release_free_memory();
         if !outdated.is_empty() {
@@ -160,7 +166,7 @@ impl Datapath {
     pub fn xdp(&mut self, name: &str) -> Result<&mut Xdp> {
         let program: &mut Xdp = program(&mut self.object, name)?.try_into()?;
         if program.fd().is_err() {
-            program.load().map_err(|error| rejected(name, &error))?;
+            judge_load(name, program.load())?;
         }
         Ok(program)
     }
@@ -179,7 +185,7 @@ fn program<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut aya::programs
 fn load_programs(object: &mut Ebpf) -> Result<()> {
     for name in CLASSIFIERS {
         let program: &mut SchedClassifier = program(object, name)?.try_into()?;
-        program.load().map_err(|error| rejected(name, &error))?;
+        judge_load(name, program.load())?;
     }
     Ok(())
 }
@@ -227,20 +233,33 @@ fn release_free_memory() {
     }
 }
 
-fn rejected(name: &str, error: &ProgramError) -> anyhow::Error {
-    let cause = match error {
+fn judge_load(name: &str, outcome: Result<(), ProgramError>) -> Result<()> {
+    let briefly = outcome.map_err(|error| match error {
         ProgramError::LoadError {
             io_error,
             verifier_log,
         } => {
             let log = verifier_log.to_string();
-            let last_lines: Vec<_> = log.lines().rev().take(4).collect();
-            format!("{io_error}: {}", last_lines.join(" / "))
+            // The complaint comes just before the statistics.
+            let complaint = log
+                .rfind("verification time")
+                .map_or(&*log, |end| &log[..end]);
+            let mut last_lines: Vec<_> = complaint.lines().rev().take(3).collect();
+            last_lines.reverse();
+            match anyhow::Error::from(io_error) {
+                error if last_lines.is_empty() => error,
+                error => error.context(last_lines.join(" / ")),
+            }
         }
-        other => other.to_string(),
-    };
-    anyhow!(
-        "the kernel rejected the BPF program {name} ({cause}); check that it has CONFIG_BPF_JIT \
-         and CONFIG_NET_CLS_BPF, and otherwise report this with the kernel's version"
+        other => other.into(),
+    });
+    let report =
+        "upgrade a kernel older than Linux 6.1, and otherwise report this with its version";
+    briefly.or_cure(
+        format_args!("cannot load the BPF program {name}"),
+        &[
+            (UNSUPPORTED, report),
+            (&[libc::EACCES, libc::E2BIG], report),
+        ],
     )
 }

@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr;
+use std::sync::LazyLock;
 
 const BPF_MAP_UPDATE_ELEM: libc::c_long = 2;
 const BPF_OBJ_GET: libc::c_long = 7;
@@ -139,13 +140,22 @@ pub unsafe fn update(map: BorrowedFd<'_>, key: &[u8], value: &[u8], flags: u64) 
 
 /// How many TCX programs one side of an interface has. Unlike aya's query, this needs no
 /// CAP_SYS_ADMIN.
-pub fn tcx_programs(ifindex: u32, is_egress: bool) -> usize {
+pub fn tcx_programs(ifindex: u32, is_egress: bool) -> io::Result<usize> {
     const BPF_TCX_INGRESS: u32 = 46;
     const COUNT: usize = 6;
     let mut query = [0_u32; 16];
     query[..2].copy_from_slice(&[ifindex, BPF_TCX_INGRESS + u32::from(is_egress)]);
     // SAFETY: the query gives no buffers, and is as long as the part that the kernel writes to.
-    unsafe { bpf(BPF_PROG_QUERY, &mut query) }.map_or(0, |_| query[COUNT] as usize)
+    unsafe { bpf(BPF_PROG_QUERY, &mut query) }.map(|_| query[COUNT] as usize)
+}
+
+/// A kernel without TCX finds the question invalid, where another looks for the interface.
+pub fn has_tcx() -> bool {
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        let no_interface = i32::MAX as u32;
+        tcx_programs(no_interface, false).is_err_and(|e| e.raw_os_error() == Some(libc::ENODEV))
+    });
+    *ANSWER
 }
 
 /// A pinned TCX or XDP link.

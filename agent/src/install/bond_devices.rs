@@ -3,9 +3,10 @@
 
 use std::io;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use synrace_bond::{DEVICE_MTU, Device};
 use synrace_core::names::BOND_DEVICES;
+use synrace_linux::cure::{LOAD_TUN, OrCure};
 use synrace_linux::netlink::Netlink;
 use synrace_linux::tun;
 use synrace_net::{Interface, Network};
@@ -14,12 +15,11 @@ use super::routing;
 
 pub fn open(class: usize) -> Result<Device> {
     let name = BOND_DEVICES[class];
-    Device::open_persistent(name).map_err(|error| {
-        anyhow!(
-            "cannot open the TUN device {name} ({error}); load the module tun, and check that \
-             /dev/net/tun is there and that no other interface has the name"
-        )
-    })
+    let taken = "see that no other program or interface has that name";
+    Device::open_persistent(name).or_cure(
+        format_args!("cannot open the TUN device {name}"),
+        &[LOAD_TUN, (&[libc::EBUSY, libc::EINVAL], taken)],
+    )
 }
 
 pub fn prepare(netlink: &mut Netlink, device: &Interface) -> Result<()> {

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use synrace_linux::conntrack::Conntrack;
+use synrace_linux::cure::{LOAD_CONNTRACK, OrCure};
 use synrace_linux::sysctls::{change, load, read, restore_only};
 use synrace_net::TCP;
 
@@ -59,6 +60,6 @@ pub fn end_offload(record: &Path, pin_dir: &Path) -> Result<()> {
         }
         Ok(())
     })
-    .context("cannot ask conntrack; load the module nf_conntrack_netlink")?;
+    .or_cure("cannot ask conntrack", &[LOAD_CONNTRACK])?;
     restore_only(record, BE_LIBERAL)
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use synrace_common::{Learned, MAX_LINKS, Probe, Site};
 use synrace_core::packets;
 use synrace_core::race::ResetQueue;
+use synrace_linux::cure::{OrCure, UNSUPPORTED};
 use synrace_linux::packet_socket::{NextHop, PacketSocket};
 
 use crate::datapath::{Datapath, Program};
@@ -21,8 +22,10 @@ pub struct Sender {
 impl Sender {
     pub fn open(datapath: &Datapath) -> Result<Self> {
         Ok(Self {
-            socket: PacketSocket::open()
-                .context("cannot open a packet socket; enable CONFIG_PACKET in the kernel")?,
+            socket: PacketSocket::open().or_cure(
+                "cannot open a packet socket",
+                &[(UNSUPPORTED, "enable CONFIG_PACKET in the kernel")],
+            )?,
             replay: datapath.callable("replay")?.try_clone()?,
             send_to_wan: datapath.callable("send_to_wan")?.try_clone()?,
             probes_sent: Default::default(),

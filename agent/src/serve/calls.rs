@@ -1,16 +1,12 @@
 //! How the sockets' tasks pass requests to the daemon's loop.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 
 use super::protocol::{Reply, Request};
-
-/// A client gets this long for all of its connection.
-const CLIENT_TIME: Duration = Duration::from_secs(5);
-const MAX_CLIENTS: usize = 64;
 
 pub struct Call {
     pub request: Request,
@@ -27,37 +23,35 @@ impl Call {
 }
 
 #[derive(Clone)]
-pub struct Caller(pub mpsc::Sender<Call>);
-
-impl Caller {
-    pub async fn ask(&self, request: Request) -> Result<Reply> {
-        let ((reply_to, reply), stopping) = (oneshot::channel(), "the agent is stopping");
-        let reply_to = Some(reply_to);
-        (self.0.send(Call { request, reply_to }).await.ok()).context(stopping)?;
-        reply.await.context(stopping)
-    }
+pub struct Caller {
+    calls: mpsc::Sender<Call>,
+    /// Shared by the clones.
+    is_waiting: Arc<AtomicBool>,
 }
 
-/// Serves a bounded number of clients, each for a bounded time.
-pub async fn serve_clients<Client, Accepting, Serving>(
-    accept: impl Fn() -> Accepting,
-    serve: impl Fn(Client) -> Serving,
-) where
-    Accepting: Future<Output = std::io::Result<Client>>,
-    Serving: Future<Output = Result<()>> + Send + 'static,
-{
-    let places = Arc::new(Semaphore::new(MAX_CLIENTS));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        let Ok(client) = accept().await else {
-            // Out of descriptors, most likely, which trying again at once would not cure.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let serving = tokio::time::timeout(CLIENT_TIME, serve(client));
-        tokio::spawn(async move {
-            // A client that fails has only itself to tell.
-            let _ = serving.await;
-            drop(place);
-        });
+impl Caller {
+    pub fn new(calls: mpsc::Sender<Call>) -> Self {
+        let is_waiting = Arc::default();
+        Self { calls, is_waiting }
+    }
+
+    pub fn for_new_client(&self) -> Self {
+        Self::new(self.calls.clone())
+    }
+
+    /// Whether the agent owes it a reply.
+    pub fn is_waiting(&self) -> bool {
+        self.is_waiting.load(Ordering::Relaxed)
+    }
+
+    pub async fn ask(&self, request: Request) -> Result<Reply> {
+        let (reply_to, reply) = oneshot::channel();
+        let reply_to = Some(reply_to);
+        self.is_waiting.store(true, Ordering::Relaxed);
+        // A call that cannot be sent is dropped, which ends the wait for its reply.
+        let _ = self.calls.send(Call { request, reply_to }).await;
+        let reply = reply.await;
+        self.is_waiting.store(false, Ordering::Relaxed);
+        reply.context("the agent is stopping")
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
 use hyper::header::CONTENT_TYPE;
@@ -11,28 +11,41 @@ use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use prometheus::TEXT_FORMAT;
-use tokio::net::{TcpListener, TcpStream};
+use synrace_linux::cure::{BAD_ADDRESS, OrCure};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-use super::calls::{Caller, serve_clients};
+use super::calls::Caller;
+use super::clients::serve_clients;
 use super::protocol::{Reply, Request};
 use crate::report::metrics;
 
 /// The least that hyper allows.
 const MAX_REQUEST_BYTES: usize = 8192;
+/// A client that finds this queue full waits a second. The kernel caps it at `somaxconn`.
+const BACKLOG: u32 = 4096;
 
 pub fn listen(address: SocketAddr) -> Result<TcpListener> {
-    let listener = std::net::TcpListener::bind(address).map_err(|error| {
-        anyhow!(
-            "cannot serve metrics on {address} ({error}); choose another address with --metrics"
-        )
-    })?;
-    listener.set_nonblocking(true)?;
-    Ok(TcpListener::from_std(listener)?)
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4(),
+        SocketAddr::V6(_) => TcpSocket::new_v6(),
+    };
+    let listener = socket.and_then(|socket| {
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    });
+    listener.or_cure(
+        format_args!("cannot serve metrics on {address}"),
+        &[(BAD_ADDRESS, "choose another address with --metrics")],
+    )
 }
 
 pub async fn serve(listener: TcpListener, agent: Caller) {
-    let answer = |(stream, _)| answer(stream, agent.clone());
-    serve_clients(|| listener.accept(), answer).await;
+    let accept = || async {
+        let (stream, source) = listener.accept().await?;
+        Ok((stream, Some(source.ip())))
+    };
+    serve_clients(agent, accept, answer).await;
 }
 
 async fn answer(stream: TcpStream, agent: Caller) -> Result<()> {

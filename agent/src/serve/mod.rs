@@ -2,6 +2,7 @@
 
 mod calls;
 pub mod client;
+mod clients;
 mod http;
 pub mod protocol;
 mod server;

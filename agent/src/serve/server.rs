@@ -38,7 +38,7 @@ impl Server {
     /// From here on a signal waits for `next`, and cannot cut an installation in half.
     pub fn start(folders: &Folders, metrics: SocketAddr) -> Result<Self> {
         let (sender, calls) = mpsc::channel(16);
-        let caller = Caller(sender);
+        let caller = Caller::new(sender);
         tokio::spawn(socket::serve(socket::listen(folders)?, caller.clone()));
         let serving = tokio::spawn(http::serve(http::listen(metrics)?, caller.clone()));
         Ok(Self {

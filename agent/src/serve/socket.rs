@@ -3,12 +3,14 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use synrace_linux::cure::{BAD_PATH, FORBIDDEN, OrCure};
 use synrace_linux::files::remove_if_present;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::calls::{Caller, serve_clients};
+use super::calls::Caller;
+use super::clients::serve_clients;
 use super::protocol::Reply;
 use crate::folders::Folders;
 
@@ -18,16 +20,18 @@ const MAX_REQUEST_BYTES: u64 = 1024;
 pub fn listen(folders: &Folders) -> Result<UnixListener> {
     let path = folders.socket();
     remove_if_present(&path)?;
-    let shown = path.display();
-    let listener = UnixListener::bind(&path)
-        .with_context(|| format!("cannot listen on {shown}; choose another --run-dir"))?;
+    let cure = "choose another --run-dir";
+    let listener = UnixListener::bind(&path).or_cure(
+        format_args!("cannot listen on {}", path.display()),
+        &[(BAD_PATH, cure), (FORBIDDEN, cure)],
+    )?;
     fs::set_permissions(&path, Permissions::from_mode(0o600))?;
     Ok(listener)
 }
 
 pub async fn serve(listener: UnixListener, agent: Caller) {
-    let answer = |(stream, _)| answer(stream, agent.clone());
-    serve_clients(|| listener.accept(), answer).await;
+    let accept = || async { Ok((listener.accept().await?.0, None)) };
+    serve_clients(agent, accept, answer).await;
 }
 
 async fn answer(mut stream: UnixStream, agent: Caller) -> Result<()> {

@@ -54,8 +54,8 @@ pub(super) fn start_terminator() -> io::Result<(Device, TcpListener)> {
     let child = (command.arg(TERMINATOR_COMMAND).stdin(OwnedFd::from(theirs))).output()?;
     if !child.status.success() {
         return Err(io::Error::other(format!(
-            "cannot make the network namespace of proxy mode ({}); allow user namespaces, or give \
-             the agent CAP_SYS_ADMIN",
+            "cannot make the network namespace of proxy mode ({}); if that was refused, \
+             allow user namespaces in the sysctls and in AppArmor, as `synrace check` shows",
             String::from_utf8_lossy(&child.stderr).trim()
         )));
     }

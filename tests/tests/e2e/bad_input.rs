@@ -78,11 +78,6 @@ fn missing_privilege() {
 }
 
 #[test]
-fn an_old_kernel() {
-    assert_rejected(&build_lab(), "setarch --uname-2.6", "run", &["2.6", "6.1"]);
-}
-
-#[test]
 fn no_bpf_filesystem() {
     let lab = build_lab();
     lab.router.run("umount /sys/fs/bpf");

@@ -1,4 +1,4 @@
-//! Since Linux 6.3 a driver says whether XDP is safe on it.
+//! The fast paths on a real driver, which since Linux 6.3 says what it can do with XDP.
 
 use std::process::Command;
 
@@ -17,7 +17,7 @@ fn plug(nic: &str, host: &Host, name: &str) {
 }
 
 #[test]
-fn auto_takes_xdp_on_virtio_net() {
+fn virtio_net_gets_xdp_only_on_request() {
     let lab = Site::with_links([Link::veth(), Link::veth()]).build();
     lab.router.ip("link del wan2\nlink del lan\n");
     plug("eth1", &lab.wan(2).isp, "customer");
@@ -34,12 +34,16 @@ fn auto_takes_xdp_on_virtio_net() {
         ));
     }
 
-    let agent = lab.start_agent("");
-
+    let mut agent = lab.start_agent("");
     let status = agent.status();
-    let paths = [&status.link(1).fast_path, &status.link(2).fast_path];
-    assert_eq!(paths, ["tc", "xdp"]);
-    assert_eq!(status.lans[0].fast_path, "xdp");
+    let reason = status.link(2).fast_path_reason.as_ref().unwrap();
+    assert!(reason.contains("virtio's offloads"), "{reason}");
+    assert_eq!(status.lans[0].fast_path, "tc");
+    assert_carries(&lab, &agent, 2, "tc");
+    agent.terminate();
+
+    let agent = lab.start_agent("--fast-path xdp");
+    assert_eq!(agent.status().lans[0].fast_path, "xdp");
+    assert!(agent.log().contains("turns off its receive offloads"));
     assert_carries(&lab, &agent, 2, "xdp");
-    assert_carries(&lab, &agent, 1, "tc");
 }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 
-use anyhow::Context;
 use netlink_packet_netfilter::nftables::{
     self as nft, ChainAttribute, ChainMessage, DataAttribute, ListAttribute,
     NfTablesMessage as Nft, RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute,
@@ -21,10 +20,10 @@ use super::model::{Base, Chain, Hook, Ruleset};
 use super::sets::{self, Set};
 use super::steps::{self, KeyRange};
 use crate::attributes::{attribute, untyped, untyped_text};
+use crate::cure::{OrCure, UNSUPPORTED};
 use crate::netlink::Netlink;
 use crate::nftables::nftables_part;
 
-const CANNOT_READ: &str = "cannot read the nftables ruleset";
 
 const NFT_TABLE_F_DORMANT: u32 = 1;
 const NFTA_DEVICE_NAME: u16 = 1;
@@ -55,11 +54,11 @@ pub struct Demands {
 
 /// Leaves out the `inet` tables named in `ours`, dormant tables, and those that see no routed packets.
 pub fn read(ours: &[&str]) -> anyhow::Result<Ruleset> {
-    Ok(read_tables(ours).context(CANNOT_READ)?.0)
+    Ok(read_tables(ours)?.0)
 }
 
 pub fn demands(ours: &[&str], passages: &Passages) -> anyhow::Result<Demands> {
-    let (ruleset, mut readers) = read_tables(ours).context(CANNOT_READ)?;
+    let (ruleset, mut readers) = read_tables(ours)?;
     let mut read_set = |table: &str, name: &str| readers.get_mut(table)?.keys_of(name);
     let rules = established::demands(&ruleset.chains, passages, &mut read_set);
     let read = readers
@@ -72,14 +71,15 @@ pub fn demands(ours: &[&str], passages: &Passages) -> anyhow::Result<Demands> {
 }
 
 /// With a reader for each table, by its title. It starts again if a table vanishes meanwhile.
-fn read_tables(ours: &[&str]) -> io::Result<(Ruleset, BTreeMap<String, Reader>)> {
+fn read_tables(ours: &[&str]) -> anyhow::Result<(Ruleset, BTreeMap<String, Reader>)> {
+    let mut outcome = read_tables_once(ours);
     for _ in 0..3 {
-        match read_tables_once(ours) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            outcome => return outcome,
+        if (outcome.as_ref()).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+            outcome = read_tables_once(ours);
         }
     }
-    read_tables_once(ours)
+    let cures = [(UNSUPPORTED, "the kernel needs nf_tables")];
+    outcome.or_cure("cannot read the firewall", &cures)
 }
 
 fn read_tables_once(ours: &[&str]) -> io::Result<(Ruleset, BTreeMap<String, Reader>)> {
