@@ -30,7 +30,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Install the datapath, or adopt the one that is there, and run the agent
-    Run(Options),
+    Run {
+        #[command(flatten)]
+        options: Options,
+        /// Start even if interfaces, addresses or routes are missing, as they are at boot
+        #[arg(long)]
+        early: bool,
+    },
     /// Run the far end of routers' bonds, on a server
     Hub(config::hub::Options),
     /// Show the links, or a hub's peers; exits 0 only while an agent is running and attached
@@ -114,9 +120,9 @@ pub fn main() -> ExitCode {
 fn execute(command: Command, folders: &Folders) -> Result<()> {
     let mut out = BufWriter::new(io::stdout());
     match command {
-        Command::Run(options) => {
+        Command::Run { options, early } => {
             hub::require_absence("run")?;
-            control::run(&options, folders)?;
+            control::run(&options, early, folders)?;
         }
         Command::Hub(options) => hub::run(&options, folders)?,
         Command::Status { json } => match client::ask(folders, &Request::Status)? {

@@ -47,7 +47,7 @@ pub fn run(options: &Options, folders: &Folders) -> Result<()> {
     preflight::require_network_privileges()?;
     let _claim = folders.claim_run_dir()?;
     serve::run(folders, async {
-        let server = Server::start(folders, metrics)?;
+        let server = Server::start(folders, metrics, false)?;
         let watch = Watch::open(&[])?;
         let installation = Installation::start(&config, folders.hub_sysctls())?;
         let (listen, key) = (config.settings.listen, config.settings.key.public());

@@ -1,7 +1,9 @@
 //! `cargo xtask`: installs what is missing, builds as the user, and runs the lab as root.
 
+mod arm64;
 mod fuzz;
 mod isolation;
+mod licences;
 mod package;
 mod packages;
 mod prepare;
@@ -56,7 +58,7 @@ enum Task {
         arguments: Vec<String>,
     },
     /// Build the .deb, in target/debian/
-    Package,
+    Package(arm64::Options),
     /// Run the unit, packet-level and end-to-end tests
     Test(test::Options),
     /// Run the packet-level tests and real races on Debian's 6.1 and 6.12 kernels in QEMU
@@ -91,9 +93,13 @@ fn perform(task: Task, yes: bool) -> Result<()> {
         }
         Task::Fuzz(options) => fuzz::run(&options, yes),
         Task::Instructions { arguments } => vm::count_instructions(&arguments, yes),
-        Task::Package => {
+        Task::Package(cross) => {
             prepare(&[packages::BUILD, packages::PACKAGING], yes)?;
-            println!("{}", package::build()?.display());
+            let package = match cross.arm64 {
+                true => cross.build_package(yes)?,
+                false => package::build()?,
+            };
+            println!("{}", package.display());
             Ok(())
         }
         Task::Test(options) => test::run(&options, yes),

@@ -75,10 +75,22 @@ pub const RIVALS: &[Need] = &[
 
 pub const PACKAGING: &[Need] = &[need("dpkg-shlibdeps --version", &["dpkg-dev"])];
 
+pub const ARM64_BUILD: &[Need] = &[
+    need(
+        "aarch64-linux-gnu-gcc --version",
+        &["gcc-aarch64-linux-gnu"],
+    ),
+    need(
+        "/usr/aarch64-linux-gnu/include/stdint.h",
+        &["libc6-dev-arm64-cross"],
+    ),
+];
+
 /// For trying `check`, the package and its scripts, the dashboard, and a redundant pair.
 pub const OPERATION: &[Need] = &[
     need("iptables-nft --version", &["iptables"]),
     need("keepalived --version", &["keepalived"]),
+    need("lintian --version", &["lintian"]),
     need("prometheus --version", &["prometheus"]),
     need("shellcheck --version", &["shellcheck"]),
     need("systemd-analyze --version", &["systemd"]),
@@ -91,6 +103,15 @@ pub const VM: &[Need] = &[
     need("usr/sbin/pppoe-server", &["pppoe"]),
     need("usr/bin/wg", &["wireguard-tools"]),
 ];
+
+/// For making a whole Debian system, and serving it as its providers would.
+pub const DEPLOYED: &[Need] = &[
+    need("mmdebstrap --version", &["mmdebstrap"]),
+    need("mke2fs -V", &["e2fsprogs"]),
+    need("dnsmasq --version", &["dnsmasq-base"]),
+];
+
+pub const ARM64_GUEST: &[Need] = &[need("qemu-system-aarch64 --version", &["qemu-system-arm"])];
 
 /// Installing these would add a service or replace a part of the system, so they are unpacked
 /// into `target/` instead.

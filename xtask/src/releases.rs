@@ -7,11 +7,15 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::system::{cargo, empty_folder, run, target_folder, workspace, workspace_members};
+use crate::system::{
+    cargo, empty_folder, output, run, target_folder, workspace, workspace_members,
+};
+
+const RELEASES: &str = include_str!("../../tests/releases.txt");
 
 /// Call it after the current release build, whose dependencies it borrows.
 pub fn build() -> Result<()> {
-    for line in include_str!("../../tests/releases.txt").lines() {
+    for line in RELEASES.lines() {
         let (version, commit) = (line.split_once(' '))
             .context("each line of tests/releases.txt is a version and a commit")?;
         let folder = target_folder()?.join("releases").join(commit);
@@ -21,6 +25,58 @@ pub fn build() -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Packs the first release's binary with its own control file, scripts and units. Call it after [`build`].
+pub fn pack_first(deb: &Path) -> Result<()> {
+    let first = RELEASES
+        .lines()
+        .next()
+        .and_then(|line| line.split_once(' '));
+    let (version, commit) = first.context("tests/releases.txt names no release")?;
+    let folder = target_folder()?.join("releases").join(commit);
+    let root = folder.join("package");
+    empty_folder(&root)?;
+    for part in [
+        "DEBIAN",
+        "etc/synrace",
+        "usr/sbin",
+        "usr/lib/systemd/system",
+    ] {
+        fs::create_dir_all(root.join(part))?;
+    }
+    let show = |path: &str| {
+        let object = format!("{commit}:packaging/{path}");
+        output(
+            Command::new("git")
+                .current_dir(workspace())
+                .args(["show", &object]),
+        )
+        .map(|text| text + "\n")
+    };
+    let control = (show("debian/control")?.replace("@VERSION@", version))
+        .replace("@ARCHITECTURE@", "amd64")
+        .replace("@SIZE@", "0")
+        .replace("@DEPENDS@", "libc6");
+    fs::write(root.join("DEBIAN/control"), control)?;
+    for script in ["postinst", "prerm", "postrm"] {
+        fs::write(
+            root.join("DEBIAN").join(script),
+            show(&format!("debian/{script}"))?,
+        )?;
+    }
+    for unit in ["synrace.service", "synrace-hub.service"] {
+        fs::write(root.join("usr/lib/systemd/system").join(unit), show(unit)?)?;
+    }
+    fs::copy(folder.join("synrace"), root.join("usr/sbin/synrace"))?;
+    run(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root))?;
+    run(Command::new("chmod")
+        .args(["-R", "755"])
+        .arg(root.join("DEBIAN")))?;
+    run(Command::new("dpkg-deb")
+        .args(["--root-owner-group", "-Znone", "--build"])
+        .args([&root, deb]))?;
+    Ok(fs::remove_dir_all(root)?)
 }
 
 fn build_one(commit: &str, folder: &Path) -> Result<()> {

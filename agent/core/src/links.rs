@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 use synrace_common::{Family, MAX_LINKS, Port, Site};
 use synrace_net::{DefaultRoute, Interface, MAIN_TABLE, Network};
@@ -99,35 +99,61 @@ impl Link {
 
 /// Catches mistakes at a start or a reload. Later, interfaces may come and go as they like.
 pub fn check_names(config: &Config, network: &Network, site: &Site) -> Result<()> {
-    let known = || {
-        let names = network.interfaces.iter().map(|i| i.name.as_str());
-        let names: Vec<_> = names.filter(|name| *name != "lo").take(16).collect();
-        names.join(", ")
-    };
-    for name in &config.lan {
-        let interface = network.interface(name);
-        ensure!(
-            interface.is_some() || slot_of(name, &site.lans).is_some(),
-            "there is no interface named {name:?}; name one of these as the LAN: {}",
-            known()
-        );
+    if let Some(first) = missing(config, network, site).first() {
+        bail!("{first}");
     }
-    for wan in &config.wan {
-        let name = &wan.interface;
-        ensure!(name != "lo", "\"lo\" is no link; name one of {}", known());
-        ensure!(
-            wan.optional || network.interface(name).is_some() || link_slot(name, site).is_some(),
-            "there is no interface named {name:?}; name one of {}, or set `optional = true` for a \
-             link that appears later",
-            known()
-        );
+    check_roles(config, network, site)
+}
+
+fn some_names(network: &Network) -> String {
+    let names = network.interfaces.iter().map(|i| i.name.as_str());
+    let names: Vec<_> = names.filter(|name| *name != "lo").take(16).collect();
+    names.join(", ")
+}
+
+/// Each of these is a mistake on a router that is up, but at boot may only be late.
+pub fn missing(config: &Config, network: &Network, site: &Site) -> Vec<String> {
+    let known = some_names(network);
+    let is_absent = |name: &&String| network.interface(name).is_none();
+    let lans = (config.lan.iter().filter(is_absent))
+        .filter(|name| slot_of(name, &site.lans).is_none())
+        .map(|name| {
+            format!("there is no interface named {name:?}; name one of these as the LAN: {known}")
+        });
+    let required = config.wan.iter().filter(|wan| !wan.optional);
+    let wans = (required.map(|wan| &wan.interface).filter(is_absent))
+        .filter(|name| link_slot(name, site).is_none())
+        .map(|name| {
+            format!(
+                "there is no interface named {name:?}; name one of {known}, or set `optional = \
+                 true` for a link that appears later"
+            )
+        });
+    let mut missing: Vec<_> = lans.chain(wans).collect();
+    if config.wan.is_empty() {
+        if with_default_routes(config, network, site).is_empty() {
+            let text = "no interface has a default route; add one, or name the links with --wan";
+            missing.push(text.into());
+        }
+        let in_rules = config.rule.iter().flat_map(Rule::links);
+        missing.extend(in_rules.filter(is_absent).map(|name| no_link(name)));
     }
+    missing
+}
+
+fn no_link(name: &str) -> String {
+    format!("a rule goes via {name:?}, which is not a link; correct it, or add a [[wan]] for it")
+}
+
+/// Catches the mistakes that no waiting would cure.
+pub fn check_roles(config: &Config, network: &Network, site: &Site) -> Result<()> {
+    ensure!(
+        config.wan("lo").is_none(),
+        "\"lo\" is no link; name one of {}",
+        some_names(network)
+    );
     if config.wan.is_empty() {
         let found = with_default_routes(config, network, site).len();
-        ensure!(
-            found > 0,
-            "no interface has a default route; add one, or name the links with --wan"
-        );
         ensure!(
             found <= MAX_LINKS,
             "{found} interfaces have a default route; choose at most {MAX_LINKS} with --wan"
@@ -135,9 +161,10 @@ pub fn check_names(config: &Config, network: &Network, site: &Site) -> Result<()
     }
     let links = discover(config, network, site);
     for name in config.rule.iter().flat_map(Rule::links) {
+        let may_become_one = config.wan.is_empty() && network.interface(name).is_none();
         ensure!(
-            links.iter().any(|link| link.name == *name),
-            "a rule goes via {name:?}, which is not a link; correct it, or add a [[wan]] for it"
+            may_become_one || links.iter().any(|link| link.name == *name),
+            no_link(name)
         );
     }
     for name in config.rule.iter().filter_map(|rule| rule.lan.as_ref()) {

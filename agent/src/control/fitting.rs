@@ -1,8 +1,9 @@
 //! What synrace adds so that the firewall's own rules go on working, and only while it has them.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use synrace_core::links::Link;
 use synrace_core::snapshot::Verdicts;
+use synrace_linux::cure::{OrCure, UNSUPPORTED};
 use synrace_linux::nftables::Table;
 use synrace_linux::ruleset::{self, Rule};
 use synrace_net::Network;
@@ -54,8 +55,9 @@ impl Fitting {
 
     pub fn ensure_marks(&mut self, checks: &Checks, network: &Network) -> Result<()> {
         let outcome = self.marks.ensure(reverse_path::chains(checks, network));
-        outcome.map(drop).context(
-            "cannot let replies pass the firewall's reverse-path check; load the module nft_fib_inet",
+        outcome.map(drop).or_cure(
+            "cannot let replies pass the firewall's reverse-path check",
+            &[(UNSUPPORTED, "load the module nft_fib_inet")],
         )
     }
 

@@ -48,7 +48,7 @@ struct Control<'a> {
     link_changes: LinkChanges,
 }
 
-pub fn run(options: &Options, folders: &Folders) -> Result<()> {
+pub fn run(options: &Options, is_early: bool, folders: &Folders) -> Result<()> {
     preflight::reserve_descriptors()?;
     let settings = Settings::load(options)?;
     preflight::require_privileges()?;
@@ -56,7 +56,7 @@ pub fn run(options: &Options, folders: &Folders) -> Result<()> {
     preflight::require_bpffs(&folders.pin_dir)?;
     let _claim = folders.claim()?;
     serve::run(folders, async {
-        let mut control = Control::start(options, settings, folders)?;
+        let mut control = Control::start(options, is_early, settings, folders)?;
         let outcome = control.serve().await;
         control.stop();
         outcome
@@ -64,10 +64,15 @@ pub fn run(options: &Options, folders: &Folders) -> Result<()> {
 }
 
 impl<'a> Control<'a> {
-    fn start(options: &'a Options, settings: Settings, folders: &Folders) -> Result<Self> {
+    fn start(
+        options: &'a Options,
+        is_early: bool,
+        settings: Settings,
+        folders: &Folders,
+    ) -> Result<Self> {
         let mut watch = Watch::open(&Family::ALL.map(made_up_hop))?;
-        let adopted = Router::find_installed(&settings, folders)?;
-        let server = Server::start(folders, settings.config.metrics)?;
+        let adopted = Router::find_installed(&settings, is_early, folders)?;
+        let server = Server::start(folders, settings.config.metrics, is_early)?;
         let sweep = Sweep::starting(Instant::now())?;
         let (mut router, notices) = Router::start(settings, folders, adopted)?;
         // Ignore the change that our own table made. The first reconcile covers any other.

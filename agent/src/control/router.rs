@@ -71,10 +71,22 @@ pub struct Router {
 
 impl Router {
     /// Returns the `site` of a datapath to adopt. It changes nothing, and refuses what cannot work.
-    pub fn find_installed(settings: &Settings, folders: &Folders) -> Result<Option<Site>> {
+    pub fn find_installed(
+        settings: &Settings,
+        is_early: bool,
+        folders: &Folders,
+    ) -> Result<Option<Site>> {
         let installed = pins::installed_site(&folders.pin_dir)?;
         let network = network::current()?;
-        links::check_names(&settings.config, &network, &installed.unwrap_or_default())?;
+        let (config, site) = (&settings.config, &installed.unwrap_or_default());
+        if is_early {
+            links::check_roles(config, &network, site)?;
+            for absence in links::missing(config, &network, site) {
+                warn!("starting all the same, in case it is only late: {absence}");
+            }
+        } else {
+            links::check_names(config, &network, site)?;
+        }
         if installed.is_none() {
             install::require_absence(&network)?;
         }

@@ -22,6 +22,7 @@ use synrace_core::names::made_up_hop;
 use synrace_core::routes::Selector;
 use synrace_core::snapshot::Verdicts;
 use synrace_linux::conntrack::{Conntrack, DatagramFlow};
+use synrace_linux::cure::{LOAD_CONNTRACK, OrCure};
 use synrace_linux::nftables::{Chain, Hook, Rule, Table};
 
 use super::nat_table;
@@ -61,7 +62,7 @@ impl Helpers {
                     && (flow.translated_to).map_or(repair.was_missing, |to| lost.contains(&&to))
             };
             (Conntrack::open()?.delete_datagram_flows(must_move))
-                .context("cannot ask conntrack; load the module nf_conntrack_netlink")?;
+                .or_cure("cannot ask conntrack", &[LOAD_CONNTRACK])?;
         }
         self.tenable = tenable;
         Ok(())

@@ -11,6 +11,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use prometheus::TEXT_FORMAT;
+use socket2::SockRef;
 use synrace_linux::cure::{BAD_ADDRESS, OrCure};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
@@ -24,13 +25,16 @@ const MAX_REQUEST_BYTES: usize = 8192;
 /// A client that finds this queue full waits a second. The kernel caps it at `somaxconn`.
 const BACKLOG: u32 = 4096;
 
-pub fn listen(address: SocketAddr) -> Result<TcpListener> {
+/// If it `is_early`, the machine need not have the address yet.
+pub fn listen(address: SocketAddr, is_early: bool) -> Result<TcpListener> {
     let socket = match address {
         SocketAddr::V4(_) => TcpSocket::new_v4(),
         SocketAddr::V6(_) => TcpSocket::new_v6(),
     };
     let listener = socket.and_then(|socket| {
         socket.set_reuseaddr(true)?;
+        // IPv6 sockets have this option too.
+        SockRef::from(&socket).set_freebind_v4(is_early)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
     });

@@ -36,11 +36,12 @@ pub struct Server {
 
 impl Server {
     /// From here on a signal waits for `next`, and cannot cut an installation in half.
-    pub fn start(folders: &Folders, metrics: SocketAddr) -> Result<Self> {
+    pub fn start(folders: &Folders, metrics: SocketAddr, is_early: bool) -> Result<Self> {
         let (sender, calls) = mpsc::channel(16);
         let caller = Caller::new(sender);
         tokio::spawn(socket::serve(socket::listen(folders)?, caller.clone()));
-        let serving = tokio::spawn(http::serve(http::listen(metrics)?, caller.clone()));
+        let listener = http::listen(metrics, is_early)?;
+        let serving = tokio::spawn(http::serve(listener, caller.clone()));
         Ok(Self {
             calls,
             caller,
@@ -79,7 +80,7 @@ impl Server {
     ) -> Result<Reply> {
         let outcome = loaded.and_then(|(config, address)| {
             let listener = (address != self.metrics.0)
-                .then(|| http::listen(address))
+                .then(|| http::listen(address, false))
                 .transpose()?;
             apply(config)?;
             if let Some(listener) = listener {

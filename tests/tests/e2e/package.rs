@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::net::UnixDatagram;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use synrace_lab::agent::Status;
 use synrace_lab::{Family, Host, Lab, PATIENCE, Process, wait_until};
@@ -14,6 +14,9 @@ use crate::support::slow_and_fast;
 const ROUTER: Unit = Unit(include_str!("../../../packaging/synrace.service"));
 const HUB: Unit = Unit(include_str!("../../../packaging/synrace-hub.service"));
 const UNITS: &str = "synrace.service synrace-hub.service";
+const POLICY: &str = "/usr/sbin/policy-rc.d";
+/// What `systemctl enable synrace` makes.
+const ENABLED: &str = "/etc/systemd/system/multi-user.target.wants/synrace.service";
 
 struct Unit(&'static str);
 
@@ -35,12 +38,15 @@ impl Unit {
     }
 }
 
+fn deb() -> PathBuf {
+    // Cargo names this folder inside `target/`, wherever that is.
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("../debian/synrace.deb")
+}
+
 /// From here on, what is written to the system's folders ends with the host. systemd seems to be
 /// running, but `systemctl` only notes its arguments.
 fn make_disposable(host: &Host) {
-    // Cargo names this folder inside `target/`, wherever that is.
-    let deb = Path::new(env!("CARGO_TARGET_TMPDIR")).join("../debian/synrace.deb");
-    (host.enter(|| fs::copy(deb, "/run/synrace.deb"))).expect("`cargo xtask package` builds it");
+    (host.enter(|| fs::copy(deb(), "/run/synrace.deb"))).expect("`cargo xtask package` builds it");
     host.run("mount --mkdir -t tmpfs tmpfs /run/layers");
     for folder in ["etc", "usr", "var"] {
         let layer = format!("/run/layers/{folder}");
@@ -53,6 +59,8 @@ fn make_disposable(host: &Host) {
     // The overlays keep it alive, and snapshots of /run no longer see it.
     host.run("umount --lazy /run/layers");
     host.run("mkdir -p /run/systemd/system");
+    // Container images have one.
+    host.run(&format!("rm -f {POLICY}"));
     let noting = "#!/bin/sh\necho \"$*\" >>/run/systemctl.log\n";
     host.write("/usr/bin/systemctl", noting);
     host.run("chmod +x /usr/bin/systemctl");
@@ -63,7 +71,10 @@ fn dpkg(host: &Host, action: &str) -> String {
     host.write("/run/systemctl.log", "");
     // Container images tell dpkg to leave documentation out.
     host.run(&format!("dpkg --no-triggers --path-include=* {action}"));
-    host.read("/run/systemctl.log")
+    let log = host.read("/run/systemctl.log");
+    // Debian's helpers ask questions too.
+    let orders = log.lines().filter(|line| !line.contains("is-enabled"));
+    orders.map(|line| format!("{line}\n")).collect()
 }
 
 /// Returns once the agent has said that it is ready.
@@ -137,13 +148,56 @@ fn it_installs_races_upgrades_and_leaves_nothing_behind() {
     connection.reset();
 
     router.hold_strays_back();
-    assert!(dpkg(router, "--remove synrace").starts_with(&format!("disable --now {UNITS}\n")));
+    router.run(&format!(
+        "ln -s /usr/lib/systemd/system/synrace.service {ENABLED}"
+    ));
+    assert!(dpkg(router, "--remove synrace").contains(&format!("stop {UNITS}\n")));
+    router.run(&format!("test ! -L {ENABLED}"));
     assert!(agent.wait().succeeded());
     before.assert_unchanged(router, "the removal");
     router.run("test -s /var/lib/synrace/quotas.json");
     dpkg(router, "--purge synrace");
     router.run("test ! -e /var/lib/synrace");
     router.run("test -s /etc/synrace/config.toml");
+}
+
+#[test]
+fn a_policy_that_forbids_it_keeps_the_package_from_touching_the_service() {
+    let lab = slow_and_fast().build();
+    let router = &lab.router;
+    make_disposable(router);
+    router.write(POLICY, "#!/bin/sh\nexit 101\n");
+    router.run(&format!("chmod +x {POLICY}"));
+    dpkg(router, "--install /run/synrace.deb");
+    let mut agent = start_notifying(router, "/usr/sbin/synrace run");
+    for action in ["--install /run/synrace.deb", "--remove synrace"] {
+        let orders = dpkg(router, action);
+        assert!(!orders.contains("synrace"), "{action}: {orders}");
+    }
+    assert!(agent.is_running());
+    assert_races(&lab);
+}
+
+#[test]
+fn it_passes_lintian_and_has_a_changelog_and_the_licences() {
+    let (host, deb) = (Host::new("packager"), deb());
+    let deb = deb.display();
+    host.run(&format!("lintian --no-cfg --fail-on error,warning {deb}"));
+    host.run(&format!("dpkg-deb --extract {deb} /run/package"));
+    let read = |name: &str| host.run(&format!("zcat /run/package/usr/share/doc/synrace/{name}"));
+    let version = host.run(&format!("dpkg-deb --field {deb} Version"));
+    assert!(read("changelog.gz").starts_with(&format!("synrace ({})", version.trim())));
+    let notices = read("third-party-notices.gz");
+    // ring's own file only points to others, which must be there too.
+    for wanted in [
+        "\naya 0.",
+        "\ntokio 1.",
+        "Tokio Contributors",
+        "Brian Smith",
+    ] {
+        assert!(notices.contains(wanted), "no {wanted:?}");
+    }
+    assert!(!notices.contains("\nlibbpf-rs "), "only the tests use it");
 }
 
 /// `.ci/run` repeats this one with the binary that `cargo install` makes.

@@ -9,7 +9,7 @@ use crate::support::offload;
 
 const DAMAGE: [&str; 15] = [
     "ip -4 route flush table 9747; ip -6 route flush table 9747",
-    "ip -4 rule flush protocol 97; ip -6 rule flush protocol 97",
+    "ip -4 rule flush priority 32765; ip -6 rule flush priority 32765",
     "ip neighbour flush dev wan1 nud permanent; ip neighbour flush dev wan2 nud permanent",
     "ip address del 169.254.97.47/32 dev lo",
     "ip address del fd73:796e:7261:6365::1/128 dev lo",

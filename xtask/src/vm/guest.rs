@@ -103,7 +103,7 @@ fn qemu(image: &Path, initramfs: &Path, clock: Clock) -> Command {
 }
 
 /// Some sandboxes have the device without the processor's support behind it.
-fn has_kvm() -> bool {
+pub fn has_kvm() -> bool {
     let processor = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     (processor.split_whitespace()).any(|flag| flag == "vmx" || flag == "svm")
         && (File::options().read(true).write(true).open("/dev/kvm")).is_ok()

@@ -1,7 +1,9 @@
 //! `cargo xtask vm`: runs tests on Debian's kernels in QEMU, all guests at once.
 //! `cargo xtask instructions`: runs one benchmark there.
 
+mod deployed;
 mod guest;
+mod image;
 mod kernel;
 
 use std::panic::resume_unwind;
@@ -17,9 +19,9 @@ use serde_json::Value;
 
 use crate::packages::{BUILD, LAB, TESTS, VM};
 use crate::prepare::prepare;
-use crate::retries;
 use crate::system::{self, cargo, output, target_folder};
 use crate::test::cargo_test;
+use crate::{arm64, retries};
 use guest::{Clock, TestCommand};
 use kernel::Kernel;
 
@@ -45,10 +47,18 @@ pub struct Options {
     /// Only install the packages, fetch the kernels and build the tests
     #[arg(long)]
     no_run: bool,
+    /// Instead, try the package on a whole Debian system, under systemd
+    #[arg(long, conflicts_with = "arm64")]
+    deployed: bool,
+    #[command(flatten)]
+    cross: arm64::Options,
 }
 
 pub fn run(options: &Options, yes: bool) -> Result<()> {
     prepare_guests(yes)?;
+    if options.deployed || options.cross.arm64 {
+        return deployed::run(options, yes);
+    }
     let wanted = |series| options.kernel.as_deref().is_none_or(|only| only == series);
     let chosen = SERIES.into_iter().filter(|(series, _)| wanted(*series));
     let kernels: Vec<_> = chosen

@@ -24,7 +24,6 @@ use crate::cure::{OrCure, UNSUPPORTED};
 use crate::netlink::Netlink;
 use crate::nftables::nftables_part;
 
-
 const NFT_TABLE_F_DORMANT: u32 = 1;
 const NFTA_DEVICE_NAME: u16 = 1;
 const NFTA_DATA_VALUE: u16 = 1;

@@ -1,9 +1,21 @@
 //! Builds, reads and compares the kernel's form of a rule.
 
+use std::ops::Range;
+
 use netlink_packet_core::Nla;
+use netlink_packet_route::route::RouteProtocol;
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
 use synrace_common::Family;
 use synrace_linux::network::{PROTOCOL, address_family};
+
+/// A deletion takes the first rule that has all the attributes given, which may be an earlier and
+/// narrower one. So each rule is tagged, with a `suppress_ifgroup` that no interface is in.
+pub const TAGS: Range<u32> = 974_700_000..974_800_000;
+
+/// Whenever systemd-networkd configures a link, it deletes every foreign rule but the kernel's. So
+/// the rules pass for the kernel's, and their tags mark them as ours. The routes must not do the
+/// same: networkd deletes the made-up hop's neighbour entry too, and they would then lead nowhere.
+const SPARED_PROTOCOL: RouteProtocol = RouteProtocol::Kernel;
 
 /// `FRA_SPORT_MASK` and `FRA_DPORT_MASK`, which newer kernels report for a single port.
 const PORT_MASKS: [u16; 2] = [28, 29];
@@ -13,7 +25,7 @@ pub fn matching_all(family: Family, priority: u32) -> RuleMessage {
     rule.header.family = address_family(family);
     rule.attributes = vec![
         RuleAttribute::Priority(priority),
-        RuleAttribute::Protocol(PROTOCOL),
+        RuleAttribute::Protocol(SPARED_PROTOCOL),
     ];
     rule
 }
@@ -57,8 +69,10 @@ pub fn is_same(present: &RuleMessage, wanted: &RuleMessage) -> bool {
     shape(present) == shape(wanted) && wanted.attributes.iter().all(is_present)
 }
 
+/// The rules of 0.1.0 have our own protocol.
 pub fn is_ours(rule: &RuleMessage) -> bool {
-    rule.attributes.contains(&RuleAttribute::Protocol(PROTOCOL))
+    tag_of(rule).is_some_and(|tag| TAGS.contains(&tag))
+        || rule.attributes.contains(&RuleAttribute::Protocol(PROTOCOL))
 }
 
 pub fn priority_of(rule: &RuleMessage) -> u32 {

@@ -29,15 +29,11 @@ use synrace_linux::netlink::{Netlink, tolerate};
 use synrace_linux::network::address_family;
 use synrace_net::{MAIN_TABLE, Network};
 
-use message::{is_ours, is_same, matching_all, priority_of, tag_of, with};
+use message::{TAGS, is_ours, is_same, matching_all, priority_of, tag_of, with};
 pub use steering::Exceptions;
 
 const PRIORITY: u32 = 32765;
 const MIRRORED_PRIORITY: u32 = 97470;
-
-/// A deletion takes the first rule that has all the attributes given, which may be an earlier and
-/// narrower one. So each rule is tagged, with a `suppress_ifgroup` that no interface is in.
-const FIRST_TAG: u32 = 974_700_000;
 
 pub fn ensure(
     netlink: &mut Netlink,
@@ -54,7 +50,7 @@ pub fn ensure(
             .push(rule);
     }
     let taken: HashSet<_> = present.iter().filter_map(tag_of).collect();
-    let mut free_tags = (FIRST_TAG..).filter(|tag| !taken.contains(tag));
+    let mut free_tags = TAGS.filter(|tag| !taken.contains(tag));
     // From the end, so that a jump has its target from the first.
     for (priority, wanted) in by_priority.iter().rev() {
         let peers = present.iter().filter(|rule| priority_of(rule) == *priority);

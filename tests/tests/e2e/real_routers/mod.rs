@@ -1,5 +1,6 @@
 //! What ordinary routers have and clean namespaces lack: firewalls, odd networks, and other daemons.
 
+mod deploy;
 mod network;
 mod policy;
 mod ruleset;
