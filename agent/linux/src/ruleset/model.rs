@@ -69,7 +69,7 @@ pub struct Rule {
     pub jumps: Vec<String>,
     /// Equal for rules that differ only in their exits, counters, logging and comments.
     pub signature: String,
-    pub(super) steps: Vec<Step>,
+    pub steps: Vec<Step>,
 }
 
 /// What a reverse-path check tells the routing rules, beside the packet's addresses.
