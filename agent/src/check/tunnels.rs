@@ -32,10 +32,11 @@ fn examine_link(link: &Link) -> Option<Finding> {
     link.uplink(Family::of(remote)).metric?;
     let route = Lookup::to(remote).ask(&mut netlink).ok()?;
     let is_steered = [MAIN_TABLE, ROUTING_TABLE].contains(&route.table);
+    // An IPv6 tunnel would go on using the route that it has cached.
     (is_steered && route.prefix.prefix_len() == 0).then(|| {
         Severity::Warning.says(format!(
             "{name} is a tunnel to {remote}, which has no route of its own, so {HARM}; add one over \
-             another link with `ip route add {remote} via GATEWAY dev LINK`"
+             another link with `ip route add {remote} via GATEWAY dev LINK`, and then make the tunnel anew"
         ))
     })
 }

@@ -54,7 +54,7 @@ pub fn configure_network(guest: &Guest, cards: &[Card], settings: &[String]) {
         );
     }
     guest.run(
-        "udevadm control --reload; udevadm trigger --settle --action add --subsystem-match net
+        "udevadm control --reload; udevadm trigger --action add --subsystem-match net; udevadm settle
          systemctl enable --now systemd-networkd; systemctl start network-online.target",
     );
 }

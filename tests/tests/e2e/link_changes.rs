@@ -51,8 +51,14 @@ pub fn renumber_wan1(lab: &Lab, from: u8, to: u8) {
     }));
     lab.router
         .set_sysctl("net.ipv4.conf.wan1.promote_secondaries", 1);
-    lab.router
-        .ip(&(address("add", to, "wan1") + &address("del", from, "wan1")));
+    lab.router.ip(&address("add", to, "wan1"));
+    // Even without DAD that takes a moment, in which the link would have no IPv6 address.
+    wait_until("the new address to be ready", || {
+        (lab.router
+            .run("ip address show wan1 scope global tentative"))
+        .is_empty()
+    });
+    lab.router.ip(&address("del", from, "wan1"));
 }
 
 #[track_caller]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 use synrace_lab::{
-    Agent, Connection, Family, Host, Lab, Link, Site, Wan, assert_in_time, ms, wait_until,
+    Agent, Connection, Family, Host, Lab, Link, Site, Wan, assert_in_time, ms, wait_for, wait_until,
 };
 
 pub const SLOW: Duration = ms(100);
@@ -105,9 +105,10 @@ pub fn kill_and_be_missed(agent: &mut Agent) {
 
 /// The entries of the pinned flow map, as bpftool decodes them.
 pub fn pinned_flows(lab: &Lab) -> Vec<Value> {
-    let dump = lab
-        .router
-        .run("bpftool map dump pinned /sys/fs/bpf/synrace/flows");
+    let dump = wait_for("a dump during which no flow ends", || {
+        let dump = (lab.router).run("bpftool map dump pinned /sys/fs/bpf/synrace/flows");
+        (!dump.contains("<no entry>")).then_some(dump)
+    });
     serde_json::from_str(&dump).unwrap_or_else(|_| panic!("the map has no field names: {dump}"))
 }
 

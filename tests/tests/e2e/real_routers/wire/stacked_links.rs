@@ -103,6 +103,10 @@ fn a_tunnel_does_not_carry_its_own_packets_and_is_told_to_get_a_route() {
         assert!(is_advised());
         (lab.router).run(&format!("{cure} {}", lab.wan(1).gateway(outer)));
         assert!(!is_advised());
+        lab.wan(2).isp.run("ip link del customer");
+        rewire(&lab, 2, &vxlan(remote), &lab.server, &far);
+        // Its reply comes once the agent has seen the new tunnel.
+        agent.order("reload");
         assert_carries(&lab, &agent, 2, "tc");
     }
 }
