@@ -53,7 +53,8 @@ const FIREWALLD: &str = "
     firewall-offline-cmd --zone external --add-rich-rule 'rule family=ipv6 masquerade'
     firewall-offline-cmd --zone internal --add-interface lan
     firewall-offline-cmd --new-policy outbound
-    firewall-offline-cmd --policy outbound --add-ingress-zone internal --add-egress-zone external
+    firewall-offline-cmd --policy outbound --add-ingress-zone internal
+    firewall-offline-cmd --policy outbound --add-egress-zone external
     firewall-offline-cmd --policy outbound --set-target ACCEPT
     systemctl disable --now nftables
     systemctl enable --now firewalld";
