@@ -32,7 +32,8 @@ echo /applets/modprobe >/proc/sys/kernel/modprobe
 until port=$(ls /dev/vport*p1); do sleep 1; done
 exec <>"$port" >&0 2>&0
 echo the guest is ready
-exec sh
+# The sh of busybox would prefer its own ip and dpkg.
+exec /bin/dash
 INIT
 chmod +x root/init
 (cd root && find . | busybox cpio -o -H newc) >initrd
