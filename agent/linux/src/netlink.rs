@@ -174,7 +174,9 @@ pub fn messages_in<M: Message>(mut datagram: &[u8]) -> impl Iterator<Item = Netl
         datagram = datagram.get(length.next_multiple_of(4)..).unwrap_or(&[]);
         Some(message)
     };
-    std::iter::from_fn(split).filter_map(|bytes| NetlinkMessage::deserialize(bytes).ok())
+    // netlink-packet-netfilter panics if a nested constant has a wrong length.
+    let decode = |bytes| std::panic::catch_unwind(move || NetlinkMessage::deserialize(bytes).ok());
+    std::iter::from_fn(split).filter_map(move |bytes| decode(bytes).ok()?)
 }
 
 /// Treats the given error numbers as success, for changes that may have happened already.

@@ -86,7 +86,8 @@ impl Listing {
         let (rule, (_, rules)) = ((steps, comment), self.chains.entry(chain).or_default());
         // Loading a saved ruleset without a flush repeats each rule, with its old count.
         if let (Some(reason), Some(packets), false) = (&rule.1, packets, rules.contains(&rule)) {
-            *drops.entry(reason.clone()).or_default() += packets;
+            let count = drops.entry(reason.clone()).or_default();
+            *count = count.saturating_add(packets);
         }
         rules.push(rule);
     }
