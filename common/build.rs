@@ -29,7 +29,7 @@ impl ParseCallbacks for Conventions {
     fn int_macro(&self, name: &str, _: i64) -> Option<IntKind> {
         let is_count = name.starts_with("MAX_") || name == "BOND_CLASSES";
         match name {
-            "DNS_PORT" | "PROBE_ID" => Some(IntKind::U16),
+            "DNS_PORT" | "PROBE_ID" | "PROBE_PORT" | "PROBE_PORTS" => Some(IntKind::U16),
             _ => is_count.then_some(IntKind::Custom {
                 name: "usize",
                 is_signed: false,

@@ -16,7 +16,7 @@ pub struct Folders {
     #[arg(long, global = true, value_name = "DIR")]
     #[arg(default_value = "/run/synrace")]
     run_dir: PathBuf,
-    /// Where the quotas' counts are kept across reboots
+    /// Where the quotas' counts and what adaptive has learned are kept across reboots
     #[arg(long, global = true, value_name = "DIR")]
     #[arg(default_value = "/var/lib/synrace")]
     state_dir: PathBuf,
@@ -40,6 +40,10 @@ impl Folders {
 
     pub fn quota_file(&self) -> PathBuf {
         self.state_dir.join("quotas.json")
+    }
+
+    pub fn memory_file(&self) -> PathBuf {
+        self.state_dir.join("learned.json")
     }
 
     pub fn hooks(&self) -> PathBuf {

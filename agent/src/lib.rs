@@ -18,6 +18,7 @@ mod quota_file;
 mod race;
 mod report;
 mod serve;
+mod state_file;
 mod top;
 
 pub use cli::main;

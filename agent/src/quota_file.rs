@@ -1,8 +1,7 @@
 //! Keeps the quotas' counts on disk. A thread does the writing, so that a slow disk holds up nothing else.
 
-use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -15,6 +14,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::report::text::printable;
+use crate::state_file;
 
 const VERSION: u64 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -68,23 +68,15 @@ pub fn read(path: &Path) -> Result<Ledger, ReadError> {
     serde_json::from_value(file.rest).map_err(damaged)
 }
 
-/// After a power cut at any point, the file is either the old one or the new one.
 fn write(path: &Path, ledger: &Ledger) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    if !folder.exists() {
-        (DirBuilder::new().recursive(true).mode(0o700)).create(folder)?;
-        File::open(folder.join(".."))?.sync_all()?;
-    }
     let contents = Versioned {
         version: VERSION,
         rest: ledger,
     };
-    let draft = path.with_added_extension("new");
-    let mut file = File::create(&draft)?;
-    file.write_all((serde_json::to_string_pretty(&contents)? + "\n").as_bytes())?;
-    file.sync_all()?;
-    fs::rename(draft, path)?;
-    File::open(folder)?.sync_all()
+    state_file::replace(
+        path,
+        (serde_json::to_string_pretty(&contents)? + "\n").as_bytes(),
+    )
 }
 
 fn set_aside(path: &Path) -> io::Result<PathBuf> {

@@ -4,6 +4,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use synrace_net::{TCP, UDP};
+
 use crate::generated::{self, Address, Affinity, Algorithm, EventKind, FlowKey, MAX_LINKS};
 use crate::link_set::LinkSet;
 
@@ -14,6 +16,8 @@ pub enum Event<'a> {
         answer: Answer,
         /// The entrants that were believed to work when the race began.
         picked: LinkSet,
+        /// How many flows `adaptive` has put on the link, this one included.
+        placed: u16,
     },
     /// A SYN-ACK came after the winner's, and its server needs an RST.
     Lost(Answer),
@@ -41,13 +45,26 @@ pub enum Event<'a> {
     HostRefused(RefusedHost),
     /// It has left a standby link, and its server needs an RST.
     FailedBack(Connection),
-    /// These three come only while an algorithm learns.
+    /// These two come only while an algorithm learns.
     Progressed(Connection),
     SawLoss(Connection),
     Finished(Connection),
     /// The LAN is talking to this host, so it may be probed.
-    DestinationUsed(IpAddr),
-    ProbeAnswered(Probe),
+    DestinationUsed {
+        host: IpAddr,
+        tcp_port: Option<u16>,
+    },
+    ProbeAnswered {
+        probe: Probe,
+        ttl: u8,
+    },
+    /// An answer to a DNS query, whether it has won or not.
+    LookedUp {
+        key: FlowKey,
+        link: usize,
+        ttl: u8,
+        frame: &'a [u8],
+    },
     /// A fragment has overtaken its datagram's first.
     EarlyFragment {
         datagram: Datagram,
@@ -77,6 +94,8 @@ pub struct Connection {
     pub affinity: Affinity,
     /// What the client has acknowledged, and what the server has.
     pub acks: [u32; 2],
+    /// Where the client's latest segment ended.
+    pub client_seq: u32,
 }
 
 /// One link's answer to a SYN, and the state of the race at that moment.
@@ -85,6 +104,7 @@ pub struct Answer {
     pub connection: Connection,
     /// Only a link's first answer to a SYN that was sent once has one.
     pub rtt: Option<Duration>,
+    pub ttl: u8,
     pub entrants: LinkSet,
     pub answered: LinkSet,
     pub refused: LinkSet,
@@ -98,12 +118,21 @@ pub struct RefusedHost {
     pub is_at_limit: bool,
 }
 
-/// One of the agent's pings.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Probe {
     pub slot: usize,
     pub target: IpAddr,
     pub sequence: u16,
+    pub kind: ProbeKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ProbeKind {
+    Ping,
+    /// To this port, which its answer leaves out.
+    Syn(u16),
+    /// To a closed port, which has room for only `PROBE_PORTS` sequence numbers.
+    Datagram,
 }
 
 /// An inbound datagram that came in fragments.
@@ -116,7 +145,7 @@ pub struct Datagram {
 
 impl<'a> Event<'a> {
     /// Reads a record of the ring buffer. The time is in microseconds of `CLOCK_MONOTONIC`, and only
-    /// events about a connection have one.
+    /// events about a connection or a probe have one.
     pub fn parse(record: &'a [u8]) -> Option<(Self, u32)> {
         let (raw, frame) = record.split_at_checked(size_of::<generated::Event>())?;
         let raw: generated::Event = bytemuck::pod_read_unaligned(raw);
@@ -134,10 +163,12 @@ impl<'a> Event<'a> {
             algorithm: raw.algorithm,
             affinity: raw.affinity,
             acks: [raw.client_ack, raw.server_ack],
+            client_seq: raw.client_seq,
         };
         let answer = Answer {
             connection,
             rtt: (raw.rtt_us != 0).then(|| Duration::from_micros(raw.rtt_us.into())),
+            ttl: raw.ttl,
             entrants: raw.entrants,
             answered: raw.answered,
             refused: raw.refused,
@@ -151,6 +182,7 @@ impl<'a> Event<'a> {
             EventKind::WON => Self::Won {
                 answer,
                 picked: raw.favourite,
+                placed: raw.placed,
             },
             EventKind::LOST => Self::Lost(answer),
             EventKind::HELD => Self::Held {
@@ -170,12 +202,29 @@ impl<'a> Event<'a> {
             EventKind::PROGRESSED => Self::Progressed(connection),
             EventKind::SAW_LOSS => Self::SawLoss(connection),
             EventKind::FINISHED => Self::Finished(connection),
-            EventKind::DESTINATION_USED => Self::DestinationUsed(remote.ip()),
-            EventKind::PROBE_ANSWERED => Self::ProbeAnswered(Probe {
-                slot: link,
-                target: remote.ip(),
-                sequence: raw.client_isn as u16,
-            }),
+            EventKind::DESTINATION_USED => Self::DestinationUsed {
+                host: remote.ip(),
+                tcp_port: (raw.key.protocol == TCP).then_some(raw.key.remote_port),
+            },
+            EventKind::PROBE_ANSWERED => Self::ProbeAnswered {
+                probe: Probe {
+                    slot: link,
+                    target: remote.ip(),
+                    sequence: raw.client_isn as u16,
+                    kind: match raw.key.protocol {
+                        TCP => ProbeKind::Syn(0),
+                        UDP => ProbeKind::Datagram,
+                        _ => ProbeKind::Ping,
+                    },
+                },
+                ttl: raw.ttl,
+            },
+            EventKind::LOOKED_UP => Self::LookedUp {
+                key: raw.key,
+                link,
+                ttl: raw.ttl,
+                frame,
+            },
             EventKind::EARLY_FRAGMENT => Self::EarlyFragment { datagram, frame },
             EventKind::FIRST_FRAGMENT => Self::FirstFragment(datagram),
             _ => return None,

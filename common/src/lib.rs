@@ -13,7 +13,9 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/types.rs"));
 }
 
-pub use events::{Answer, Connection, ConnectionId, Datagram, Event, Probe, RefusedHost};
+pub use events::{
+    Answer, Connection, ConnectionId, Datagram, Event, Probe, ProbeKind, RefusedHost,
+};
 pub use generated::{Answer as AnswerKind, Event as EventRecord, *};
 pub use link_set::LinkSet;
 pub use matches::{Mark, Matches, Pattern};

@@ -7,7 +7,7 @@ use synrace_net::{Family, Interface};
 
 use crate::generated::{
     Address, Answer, ArrivalKey, Bond, Counters, Flow, FlowCounts, FlowKey, FlowState, MAX_LANS,
-    MAX_LINKS, Port, Race, Resource, Rule, Rulebook, Served, Source,
+    MAX_LINKS, Port, Race, Resource, Rule, Rulebook, Served, Service, Site, Source,
 };
 use crate::link_set::LinkSet;
 
@@ -135,6 +135,21 @@ impl Source {
     /// Its address, unless the link has lost it.
     pub fn usable(&self) -> Option<IpAddr> {
         (self.serves == Served::ALL_FLOWS).then(|| self.address.ip())
+    }
+}
+
+impl Site {
+    /// As `working_links()` in the datapath, for a connection to `host`.
+    pub fn working_for_tcp(&self, host: Address) -> LinkSet {
+        let (family, distrust) = (host.family() as usize, &self.distrust);
+        let doubted = distrust.doubted.filter(|_| distrust.doubted_host == host);
+        let failing = distrust.failing[family][Service::SERVICE_TCP.0 as usize] | doubted;
+        let working = self.healthy[family] & !failing;
+        if working.is_empty() {
+            self.healthy[family]
+        } else {
+            working
+        }
     }
 }
 

@@ -17,7 +17,12 @@
 #define MAX_FLOW_UPDATES 64 /* in one call */
 #define DNS_PORT 53
 #define CLOSED_SECONDS 60 /* as Linux's TIME_WAIT, so a port rests while the server remembers it */
-#define PROBE_ID 9747 /* the identifier of the agent's pings */
+#define PROBE_ID 9747 /* the identifier of the agent's pings, and the source port of its other probes */
+#define PROBE_ISN 0x5ace0000 /* a TCP probe adds its number to this, */
+#define PROBE_PORT 33434     /* and a UDP probe to this, where traceroute too expects no service */
+#define PROBE_PORTS 64
+#define MAX_PEERS 8
+#define NEXT_TO_NOTHING 2048 /* bytes: room for a redirect or a TLS alert, and too few for a certificate */
 
 /* A resolver's answer can take many round trips of its own, where a SYN-ACK takes one. */
 #define REFUSAL_WAIT_FACTOR 8
@@ -27,6 +32,9 @@ typedef __u8 link_set;
 
 enum family { IPV4, IPV6 };
 enum direction { OUTBOUND, INBOUND };
+
+/* What a link may fail at while it carries the rest. */
+enum service { SERVICE_TCP, SERVICE_UDP, SERVICE_DNS, SERVICE_OTHER, SERVICES };
 
 /* IPv4 is stored as ::ffff:a.b.c.d, so that one table serves both families. */
 struct address {
@@ -139,7 +147,7 @@ struct flow {
 	__u32 last_seen;  /* seconds of CLOCK_MONOTONIC */
 	__u32 client_isn;
 	__u16 syn_payload;
-	__u8 reported; /* the agent hears of its race, and resets the losers */
+	__u8 reported; /* the agent hears of its race and its end, or of its DNS answers */
 	enum flow_path path;
 	__u8 sent_fin[2];
 	enum algorithm algorithm;
@@ -241,7 +249,16 @@ struct remembered_link {
 	__u32 last_seen;
 	__u8 link;
 	enum affinity affinity;
-	__u8 unused[2];
+	__u8 has_call; /* so `calls` is worth a look */
+	__u8 unused;
+};
+
+/* A pair's latest UDP flow. Its key is a `pair_key`. */
+struct call {
+	__u32 last_seen;
+	__u16 remote_port;
+	__u8 link;
+	__u8 unused;
 };
 
 /* A pair's next flow takes each link with a chance in proportion to these. */
@@ -347,6 +364,18 @@ struct bond {
 	struct address hub_addresses[MAX_HUB_ADDRESSES]; /* the hub refuses traffic for these */
 };
 
+/* Links that are alive, and yet of no use for something. */
+struct distrust {
+	struct address doubted_host;
+	link_set failing[2][SERVICES]; /* by family */
+	link_set lying;    /* they complete handshakes that lead nowhere, and so fail at TCP and DNS */
+	link_set doubted;  /* the same for connections to `doubted_host`, until another link has been tried */
+	link_set on_trial; /* a lying link that is to get one connection, */
+	__u8 trial;        /* unless `activity` has this number already */
+	__u8 lost_families; /* those in which no link is alive, while the other has one */
+	__u8 unused[3];
+};
+
 /* All that the agent decides. The two-element arrays are by family. */
 struct site {
 	__u32 max_flows;
@@ -365,7 +394,7 @@ struct site {
 	__u8 frozen;     /* the cache is being emptied for a resize, so nothing may enter it */
 	__u8 rulebook;   /* the entry of `rules` in force; the agent writes to the other */
 	__u8 measuring;  /* an algorithm learns from the flows' progress */
-	link_set demoted;    /* links that `adaptive` has found to carry little or nothing */
+	link_set demoted;    /* lying links, and those that `adaptive` has found far slower than another */
 	link_set outranking[2][MAX_LINKS];    /* by link: the working links of better tiers */
 	link_set less_handicapped[MAX_LINKS]; /* by link: those with a smaller fixed handicap */
 	__u16 weights[MAX_LINKS];
@@ -377,7 +406,8 @@ struct site {
 	__u32 report_interval_us; /* each CPU reports one race in this time at most, on average */
 	__u32 screening;          /* a hash of what exempts flows from the fast path; 0 if nothing does */
 	__u32 exempting_fields;   /* those that the firewall's book asks about, as a bit mask */
-	__u64 spare[5];
+	struct distrust distrust;
+	__u64 spare[1];
 	struct link links[MAX_LINKS];
 	struct port lans[MAX_LANS];
 	struct bond bond;
@@ -459,6 +489,72 @@ struct learned {
 	__u8 unused[6];
 };
 
+/* When one uplink last sent something that should be answered, and last received, in jiffies. */
+struct uplink_activity {
+	__u32 asked_at[SERVICES];
+	__u32 heard_at[SERVICES];
+	__u32 peers_at[MAX_PEERS]; /* in place of `asked_at` for UDP that has been answered, by its host's hash */
+};
+
+struct activity {
+	struct uplink_activity uplinks[2][MAX_LINKS];
+	__u32 placed[MAX_LINKS]; /* reported flows under `adaptive` */
+	__u32 trial;             /* the latest that has had its connection */
+	__u32 unused;
+};
+
+/* What the agent has measured of one uplink. */
+struct grade {
+	__u32 delay_us;    /* to a typical host */
+	__u32 penalty_us;  /* for its queue, jitter, loss and handicap */
+	__u32 patience_us; /* a SYN that is younger may still be answered */
+};
+
+struct grades {
+	struct grade uplinks[2][MAX_LINKS];
+	link_set measured[2];
+	link_set untimed[2]; /* nothing has shown how slow they may be */
+	link_set poor[2];    /* a call would suffer from their queue, jitter or loss */
+	__u8 unused[2];
+};
+
+/* To a host, or to the network whose address is its key, by link and without the links' queues. */
+struct delays {
+	__u32 us[MAX_LINKS];
+	__u32 measured_at; /* in seconds */
+};
+
+#define PLAN_PARTS 16 /* fractions are counted in these */
+/* For a host that serves files, soft affinity is worth this share of a flow's time. */
+#define BULK_HEAD_START_PERCENT 3
+
+/* What `adaptive` expects of a flow to one host. Costs are picoseconds for each byte. */
+struct plan {
+	__u32 bytes[2];            /* these are for downloads, and then uploads */
+	__u32 costs[2][MAX_LINKS]; /* beyond what slow start explains */
+	__u32 least_rtt_us[MAX_LINKS];
+	__u16 rounds;  /* round trips, in sixteenths */
+	__u8 is_bulk;  /* so soft affinity counts for little */
+	link_set trial; /* it is to get the next flow */
+};
+
+/* What `adaptive` knows of one direction of a link. */
+struct lane {
+	__u32 cost; /* at the least, to any host */
+	__u32 byte_time; /* at its capacity, in picoseconds */
+	__u32 flows;     /* those that are running, in sixteenths, */
+	__u32 bytes;     /* and what they have yet to carry */
+};
+
+struct forecast {
+	struct plan usual; /* for a host that has none */
+	struct lane lanes[2][MAX_LINKS];
+	__u32 counted[MAX_LINKS]; /* how many of `placed` the lanes include */
+	__u32 handicap_us[MAX_LINKS];
+	__u32 soft_us; /* soft affinity's head start is the larger of these two */
+	__u32 soft_percent;
+};
+
 struct flow_counts {
 	__u64 created;
 	__u64 removed;
@@ -481,6 +577,8 @@ struct cpu_state {
 	__u32 reprieves;  /* saved up by displacing flows, and spent on sparing some */
 	__u32 reports_until_us;
 	__u32 is_sampling; /* it has used up its reports, and is saving for several */
+	__u32 lookups_until_us;
+	__u32 unused;
 };
 
 /*
@@ -529,11 +627,11 @@ enum event_kind {
 	LOST,
 	REFUSED, /* a held refusal's frame follows the event */
 	DESTINATION_USED = 5, /* the LAN is talking to it, so it may be probed */
-	PROBE_ANSWERED, /* client_isn holds the ping's sequence number */
+	PROBE_ANSWERED, /* client_isn holds the probe's number */
 	EARLY_FRAGMENT, /* it came before its first; its frame follows, and client_isn holds its ID */
 	FIRST_FRAGMENT, /* that datagram's first has been translated */
 	HELD,           /* a SYN-ACK that has to wait; its frame follows */
-	PROGRESSED,     /* these three come only while `measuring` */
+	PROGRESSED,     /* these two come only while `measuring` */
 	SAW_LOSS,
 	FINISHED,
 	FAILED_BACK,      /* a flow left a standby link; server_ack is what its server expects next */
@@ -541,6 +639,7 @@ enum event_kind {
 	STAYED_SILENT,    /* the `entrants` lost a race that was not reported, and never answered */
 	OVER_SHARE,       /* the table is short of room, and this host holds client_isn flows */
 	OVER_LIMIT,       /* it holds `max_flows_per_host` */
+	LOOKED_UP,        /* an answer to a DNS query; its frame follows */
 } __attribute__((packed));
 
 struct event {
@@ -562,6 +661,10 @@ struct event {
 	enum algorithm algorithm;
 	enum affinity affinity;
 	link_set choices;
+	__u32 client_seq;
+	__u16 placed; /* for WON: its link's count in `activity` */
+	__u8 ttl;     /* of an answer */
+	__u8 unused;
 };
 
 /* What settles a new flow's links. */
@@ -578,6 +681,9 @@ enum basis {
 	BASIS_DRAW, /* the algorithm draws one of several links */
 	BASIS_BOND,
 	BASIS_CONFINED_TO_BOND,
+	BASIS_CALL,
+	BASIS_MEASURED,
+	BASIS_LOST_FAMILY,
 } __attribute__((packed));
 
 /* What the `explain` program finds for a flow's first packet. */

@@ -89,6 +89,32 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'synrace_link_protocol_failing{instance="router",wan="wan1",protocol="udp"}', values: 1 0 0 1x5 }
+    alert_rule_test:
+      - { alertname: SynraceProtocolFailing, eval_time: 2m, exp_alerts: [] }
+      - alertname: SynraceProtocolFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: router, wan: wan1, protocol: udp }
+            exp_annotations:
+              summary: "wan1 on router is alive, but udp fails on it"
+              description: "`synrace status` says how. Ask the provider, or look at the modem's firewall."
+
+  - interval: 1m
+    input_series:
+      - { series: 'synrace_queueing_delay_seconds{instance="router",wan="wan1"}', values: 0x9 0.35x2 0x9 0.35x15 }
+    alert_rule_test:
+      - { alertname: SynraceStandingQueue, eval_time: 18m, exp_alerts: [] }
+      - alertname: SynraceStandingQueue
+        eval_time: 36m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: router, wan: wan1 }
+            exp_annotations:
+              summary: "Packets wait 350ms in the queue of wan1 on router"
+              description: "Calls on it suffer. Shape the link with CAKE, as docs/calls.md shows."
+
+  - interval: 1m
+    input_series:
       - { series: 'synrace_quota_used_bytes{instance="router",wan="wan1"}', values: 790 850 1000 0 }
       - { series: 'synrace_quota_bytes{instance="router",wan="wan1"}', values: 1000x3 }
     alert_rule_test:

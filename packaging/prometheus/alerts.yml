@@ -49,6 +49,22 @@ groups:
           summary: "{{ $labels.wan }} on {{ $labels.instance }} completes handshakes but carries little"
           description: "Look for a captive portal or a carrier's proxy."
 
+      - alert: SynraceProtocolFailing
+        expr: synrace_link_protocol_failing == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.wan }} on {{ $labels.instance }} is alive, but {{ $labels.protocol }} fails on it"
+          description: "`synrace status` says how. Ask the provider, or look at the modem's firewall."
+
+      - alert: SynraceStandingQueue
+        expr: quantile_over_time(0.5, synrace_queueing_delay_seconds[10m]) > 0.1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Packets wait {{ $value | humanizeDuration }} in the queue of {{ $labels.wan }} on {{ $labels.instance }}"
+          description: "Calls on it suffer. Shape the link with CAKE, as docs/calls.md shows."
+
       - alert: SynraceQuotaNearlyUsed
         expr: synrace_quota_used_bytes / synrace_quota_bytes >= 0.8 < 1
         labels: { severity: warning }

@@ -29,7 +29,8 @@ pub fn sources(verdicts: &Verdicts) -> Vec<(Selector, Option<IpAddr>)> {
 /// The addresses of the links that a datagram flow need not leave.
 pub fn tenable_addresses(verdicts: &Verdicts) -> Vec<IpAddr> {
     let of_family = |family: Family| {
-        let healthy = verdicts.site.healthy[family as usize];
+        let [_, drops_udp] = verdicts.dropping[family as usize];
+        let healthy = verdicts.site.healthy[family as usize] & !drops_udp;
         (verdicts.snapshot.links.iter())
             .filter(move |link| healthy.contains(link.slot) && !verdicts.is_outranked(link, family))
             .filter_map(move |link| link.uplink(family).address)
@@ -45,6 +46,9 @@ fn link_for<'a>(rule: &Rule, family: Family, verdicts: &'a Verdicts) -> Option<&
         return None;
     }
     let place = |link: &Link| rule.links().iter().position(|name| *name == link.name);
+    // The same rule may cover TCP and UDP.
+    let [drops_tcp, drops_udp] = verdicts.dropping[index];
+    let failing = site.distrust.lying | drops_tcp | drops_udp;
     let is_in = |set: LinkSet, link: &Link| set.contains(link.slot);
     (verdicts.snapshot.links.iter())
         .filter(|link| is_in(site.usable[index], link) && (falls_back || place(link).is_some()))
@@ -52,6 +56,7 @@ fn link_for<'a>(rule: &Rule, family: Family, verdicts: &'a Verdicts) -> Option<&
             (
                 is_in(site.shunned[index], link),
                 !is_in(site.healthy[index], link),
+                is_in(failing, link),
                 place(link).is_none(),
                 link.tier,
                 is_in(site.benched[index] | site.demoted, link),

@@ -2,11 +2,13 @@
 //! or a clock: each part takes the time and an input, and returns what to do.
 
 // For the race thread.
+pub mod grades;
 pub mod health;
 pub mod helpers;
 pub mod learning;
 pub mod monitor;
 pub mod race;
+pub mod trust;
 
 // For the control thread.
 pub mod expiry;

@@ -6,13 +6,20 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use synrace_common::{Event, Family, Learned, LinkSet, MAX_LINKS, MAX_SOURCES, Probe, Site};
+use synrace_common::{
+    Activity, Distrust, Event, Family, Flow, FlowKey, Grades, Learned, LinkSet, MAX_LINKS,
+    MAX_SOURCES, Probe, Service, Site,
+};
 
 use crate::config::{Cancel, Config};
+use crate::grades::{self, Figures};
 use crate::health::Health;
+use crate::health::delays::{Delays, Sighting, Source};
 use crate::health::failback::Failback;
+use crate::links::Link;
 use crate::snapshot::{Snapshot, Verdicts};
 use crate::sources;
+use crate::trust::Trust;
 
 const IDLE_POLL: Duration = Duration::from_millis(250);
 /// How often the datapath is asked while there is traffic.
@@ -21,12 +28,25 @@ const POLL: Duration = Duration::from_millis(20);
 const URGENT_POLL: Duration = Duration::from_millis(4);
 const FAST_POLLING: Duration = Duration::from_secs(2);
 
+const TCP: usize = Service::SERVICE_TCP.0 as usize;
+const UDP: usize = Service::SERVICE_UDP.0 as usize;
+const DNS: usize = Service::SERVICE_DNS.0 as usize;
+
 pub struct Monitor {
     families: [FamilyMonitor; 2],
+    pub delays: Delays,
+    trust: Trust,
     /// When `poll` should next be called.
     pub due: Instant,
     poll_fast_until: Instant,
-    last_poll: Learned,
+    last_poll: Traffic,
+}
+
+/// When the datapath last saw each link asked and answered.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub learned: Learned,
+    pub activity: Activity,
 }
 
 #[derive(Default)]
@@ -65,14 +85,16 @@ impl FamilyMonitor {
 pub struct Poll {
     /// Each with its source.
     pub probes: Vec<(IpAddr, Probe)>,
-    /// The links that have now been down for the grace period.
+    /// The links that have now carried no TCP for the grace period.
     pub given_up: Vec<(usize, Family)>,
 }
 
 impl Monitor {
-    pub fn new(now: Instant, last_poll: Learned) -> Self {
+    pub fn new(now: Instant, last_poll: Traffic) -> Self {
         Self {
             families: Default::default(),
+            delays: Delays::default(),
+            trust: Trust::default(),
             due: now,
             poll_fast_until: now,
             last_poll,
@@ -82,12 +104,33 @@ impl Monitor {
     /// At a start, `before` has no links, and the `site` that an earlier agent has left.
     pub fn configure(&mut self, now: Instant, before: &Verdicts, snapshot: &Snapshot) {
         let old = &before.site;
+        if before.snapshot.links.is_empty() {
+            self.trust.adopt(now, &old.distrust);
+        }
+        for slot in before.links_replaced_in(snapshot).slots() {
+            self.delays.forget(slot);
+            self.trust.forget(slot);
+        }
+        let has_quota = |link: &&Link| {
+            (snapshot.config.wan(&link.name)).is_some_and(|wan| wan.quota().is_some())
+        };
+        let metered = snapshot
+            .links
+            .iter()
+            .filter(has_quota)
+            .map(|link| link.slot)
+            .collect();
         for (family, own) in Family::ALL.into_iter().zip(&mut self.families) {
             let (index, health) = (family as usize, &mut own.health);
             (before.links_replaced_in(snapshot).slots()).for_each(|slot| health.forget(slot));
             health.configure(snapshot.config.health.for_family(family));
             health.set_usable(now, snapshot.site.usable[index]);
             health.set_sources(&snapshot.site.sources[index]);
+            health.set_metered(metered);
+            let only = (snapshot.links.iter())
+                .find(|link| snapshot.site.usable[index] == LinkSet::of(link.slot));
+            let gateway = only.and_then(|link| link.uplink(family).gateway);
+            health.set_gateway(gateway.filter(|gateway| Family::of(*gateway) == family));
             if before.snapshot.links.is_empty() && !old.healthy[index].is_empty() {
                 // A benched link may be only degraded, so it has to be judged afresh.
                 let working = old.healthy[index] | old.benched[index];
@@ -96,23 +139,47 @@ impl Monitor {
         }
     }
 
-    pub fn on_event(&mut self, now: Instant, event: &Event, config: &Config) {
+    /// `at` is when the datapath saw it.
+    pub fn on_event(&mut self, now: Instant, at: Instant, event: &Event, config: &Config) {
         match *event {
-            Event::DestinationUsed(host) => self.health(Family::of(host)).on_destination(now, host),
-            Event::ProbeAnswered(probe) => self
-                .health(Family::of(probe.target))
-                .on_probe_answer(now, probe),
+            Event::DestinationUsed { host, tcp_port } => {
+                self.health(Family::of(host))
+                    .on_destination(now, host, tcp_port);
+                // The first flow after a quiet time is to be followed by probes at once.
+                if now >= self.poll_fast_until {
+                    (self.due, self.poll_fast_until) = (now, now + FAST_POLLING);
+                }
+            }
+            Event::ProbeAnswered { probe, ttl } => {
+                let health = &mut self.families[Family::of(probe.target) as usize].health;
+                let seen = Sighting::new(health.on_probe_answer(at, probe), ttl);
+                health.is_unsettled |=
+                    self.delays
+                        .add(now, probe.target.into(), probe.slot, Source::Ping, seen);
+            }
             _ => {}
         }
-        let Some(answer) = event.answer() else { return };
-        let health = self.health(answer.connection.remote().family());
-        // A socket that is bound to a link may be talking to nothing further away than its modem.
-        if let Some(rtt) = answer.rtt.filter(|_| answer.entrants.has_several()) {
-            health.on_handshake(now, answer.connection.link, rtt);
+        if let Some(answer) = event.answer() {
+            let (host, slot) = (answer.connection.remote(), answer.connection.link);
+            let health = &mut self.families[host.family() as usize].health;
+            // A socket that is bound to a link may be talking to nothing further away than its modem.
+            if let Some(rtt) = answer.rtt.filter(|_| answer.entrants.has_several()) {
+                health.on_handshake(now, slot, rtt);
+                self.delays.add(
+                    now,
+                    host,
+                    slot,
+                    Source::Handshake,
+                    Sighting::new(Some(rtt), answer.ttl),
+                );
+            }
+            // After an immediate reset, a loser's silence means nothing.
+            if matches!(event, Event::Won { .. }) && config.cancel == Cancel::Timed {
+                health.on_race_won(now, answer.entrants & !answer.refused & !answer.answered);
+            }
         }
-        // After an immediate reset, a loser's silence means nothing.
-        if matches!(event, Event::Won { .. }) && config.cancel == Cancel::Timed {
-            health.on_race_won(now, answer.entrants & !answer.refused & !answer.answered);
+        if self.trust.on_event(now, event, &self.delays) {
+            self.due = now;
         }
     }
 
@@ -120,8 +187,21 @@ impl Monitor {
         &mut self.families[family as usize].health
     }
 
-    pub fn poll(&mut self, now: Instant, learned: &Learned, verdicts: &Verdicts) -> Poll {
-        self.note_traffic(now, learned);
+    /// `flow_at` reads a flow from the datapath.
+    pub fn poll(
+        &mut self,
+        now: Instant,
+        traffic: &Traffic,
+        verdicts: &Verdicts,
+        flow_at: impl Fn(&FlowKey) -> Option<Flow>,
+    ) -> Poll {
+        self.note_traffic(now, &traffic.learned);
+        self.note_protocols(now, &traffic.activity);
+        self.last_poll = *traffic;
+        self.trust.advance(now, &self.delays, flow_at);
+        let [ipv4, ipv6] = self.families.each_mut().map(|own| &mut own.health);
+        ipv4.follow(now, ipv6);
+        ipv6.follow(now, ipv4);
         let grace = Duration::from_secs(verdicts.snapshot.config.health.grace_seconds.into());
         let mut poll = Poll::default();
         for (family, own) in Family::ALL.into_iter().zip(&mut self.families) {
@@ -129,16 +209,20 @@ impl Monitor {
             let probes = own.health.advance(now).into_iter();
             (poll.probes).extend(probes.map(|probe| (source(probe.slot).ip(), probe)));
             poll.probes.extend(own.health.compare_addresses(now));
-            let proven = own.health.proven();
+            let failing = verdicts.site.distrust.failing[family as usize][TCP];
+            let proven = own.health.proven() & !failing;
             let outranking =
                 verdicts.site.outranking[family as usize].map(|better| better & proven);
             own.failing_back = own.failback.advance(now, outranking, grace);
             // A reset helps a client only if there is another link for it to reconnect on.
-            if verdicts.site.healthy[family as usize].is_empty() {
+            let healthy = verdicts.site.healthy[family as usize];
+            if healthy.is_empty() {
                 continue;
             }
             for slot in verdicts.snapshot.links.iter().map(|link| link.slot) {
-                let lost_at = own.health.lost_at(slot);
+                let drops_tcp = own.health.protocols.drops_tcp_since(slot);
+                let lost_at = (own.health.lost_at(slot))
+                    .or(drops_tcp.filter(|_| healthy.intersects(!failing)));
                 if lost_at.is_some_and(|lost| now - lost >= grace) && own.given_up[slot] != lost_at
                 {
                     own.given_up[slot] = lost_at;
@@ -148,8 +232,9 @@ impl Monitor {
             }
         }
         let healths = self.families.each_ref().map(|own| &own.health);
-        let is_busy =
-            healths.iter().any(|health| health.is_busy(now)) || now < self.poll_fast_until;
+        let is_busy = healths.iter().any(|health| health.is_busy(now))
+            || now < self.poll_fast_until
+            || self.trust.is_busy();
         let pause = match () {
             () if healths.iter().any(|health| health.is_urgent()) => URGENT_POLL,
             () if is_busy => POLL,
@@ -161,7 +246,9 @@ impl Monitor {
 
     fn note_traffic(&mut self, now: Instant, learned: &Learned) {
         for (family, FamilyMonitor { health, .. }) in self.families.iter_mut().enumerate() {
-            let hops = learned.hops[family].iter().zip(self.last_poll.hops[family]);
+            let hops = learned.hops[family]
+                .iter()
+                .zip(self.last_poll.learned.hops[family]);
             for (slot, (hop, before)) in hops.enumerate() {
                 let has_heard = hop.heard_at != before.heard_at;
                 let has_asked = hop.asked_at != before.asked_at;
@@ -177,12 +264,91 @@ impl Monitor {
                 }
             }
         }
-        self.last_poll = *learned;
     }
 
-    pub fn judge(&mut self, snapshot: Arc<Snapshot>, demoted: LinkSet) -> Verdicts {
+    fn note_protocols(&mut self, now: Instant, activity: &Activity) {
+        for (family, FamilyMonitor { health, .. }) in self.families.iter_mut().enumerate() {
+            let uplinks =
+                (activity.uplinks[family].iter()).zip(&self.last_poll.activity.uplinks[family]);
+            for (slot, (own, before)) in uplinks
+                .enumerate()
+                .filter(|(_, (own, before))| own != before)
+            {
+                let is_unanswered = |service: usize, asked_at: u32| {
+                    own.heard_at[service] == before.heard_at[service]
+                        || asked_at.wrapping_sub(own.heard_at[service]).cast_signed() > 0
+                };
+                for service in [TCP, UDP, DNS] {
+                    if own.heard_at[service] != before.heard_at[service] {
+                        health.protocols.on_heard(slot, Service(service as u32));
+                    }
+                    if own.asked_at[service] != before.asked_at[service]
+                        && is_unanswered(service, own.asked_at[service])
+                    {
+                        health
+                            .protocols
+                            .on_asked(now, slot, Service(service as u32));
+                    }
+                }
+                for (peer, (at, earlier)) in
+                    own.peers_at.into_iter().zip(before.peers_at).enumerate()
+                {
+                    if at != earlier && is_unanswered(UDP, at) {
+                        health.protocols.on_peer_asked(now, slot, peer);
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn grades(&self, now: Instant, links: &[Link]) -> Grades {
+        grades::of(
+            now,
+            links,
+            self.families.each_ref().map(|own| &own.health),
+            &self.delays,
+        )
+    }
+
+    /// The worse of the link's two families.
+    pub fn figures(&self, now: Instant, slot: usize) -> Figures {
+        let [ipv4, ipv6] = Family::ALL.map(|family| {
+            Figures::of(
+                now,
+                family,
+                slot,
+                &self.families[family as usize].health,
+                &self.delays,
+            )
+        });
+        ipv4.or_worse(ipv6)
+    }
+
+    fn distrust(&self, dropping: [[LinkSet; 2]; 2]) -> Distrust {
+        let mut distrust = Distrust {
+            failing: dropping.map(|[tcp, udp]| [tcp, udp, udp, LinkSet::NONE]),
+            ..Distrust::default()
+        };
+        self.trust.place(&mut distrust);
+        // With both lost there is nothing to fall back on, and a SYN may still outlast the outage.
+        distrust.lost_families = match self.families.each_ref().map(|own| own.health.is_lost()) {
+            [true, false] => 1 << Family::V4 as u8,
+            [false, true] => 1 << Family::V6 as u8,
+            _ => 0,
+        };
+        distrust
+    }
+
+    /// `slow` are the links that `adaptive` has demoted.
+    pub fn judge(&mut self, snapshot: Arc<Snapshot>, slow: LinkSet) -> Verdicts {
         let (mut site, mut tiers) = (snapshot.site, [0; MAX_LINKS]);
         (snapshot.links.iter()).for_each(|link| tiers[link.slot] = link.tier);
+        let dropping = self
+            .families
+            .each_ref()
+            .map(|own| own.health.protocols.failing());
+        site.distrust = self.distrust(dropping);
+        let demoted = slow | site.distrust.lying;
         site.demoted = demoted;
         for (family, own) in Family::ALL.into_iter().zip(&mut self.families) {
             let (index, sets) = (family as usize, own.health.link_sets(site.draining, &tiers));
@@ -196,6 +362,7 @@ impl Monitor {
                     !link.is_usable(family),
                     !sets.healthy.contains(link.slot),
                     sets.shunned.contains(link.slot),
+                    site.distrust.lying.contains(link.slot),
                     link.tier,
                     demoted.contains(link.slot),
                     link.handicap,
@@ -211,6 +378,8 @@ impl Monitor {
             site,
             states: families.map(|own| std::array::from_fn(|slot| own.health.state(slot))),
             failback: families.map(|own| own.failing_back),
+            dropping,
+            intercepting_dns: self.trust.intercepting_dns(),
         }
     }
 }
@@ -233,7 +402,7 @@ mod tests {
         fn adopting(healthy: u8) -> Self {
             let now = Instant::now();
             let wanted = verdicts(2, "health.targets = ['203.0.113.1']");
-            let mut monitor = Monitor::new(now, Learned::default());
+            let mut monitor = Monitor::new(now, Traffic::default());
             let mut left = Verdicts::default();
             (left.site, left.site.healthy) = (wanted.site, [LinkSet(healthy); 2]);
             monitor.configure(now, &left, &wanted.snapshot);
@@ -250,11 +419,13 @@ mod tests {
             let snapshot = self.verdicts.snapshot.clone();
             while self.monitor.due < end {
                 self.now = self.monitor.due;
-                let poll = (self.monitor).poll(self.now, &Learned::default(), &self.verdicts);
+                let poll =
+                    (self.monitor).poll(self.now, &Traffic::default(), &self.verdicts, |_| None);
                 for (_, probe) in poll.probes {
                     if LinkSet(working).contains(probe.slot) {
-                        let answer = Event::ProbeAnswered(probe);
-                        self.monitor.on_event(self.now, &answer, &snapshot.config);
+                        let answer = Event::ProbeAnswered { probe, ttl: 60 };
+                        self.monitor
+                            .on_event(self.now, self.now, &answer, &snapshot.config);
                     }
                 }
                 self.verdicts = self.monitor.judge(snapshot.clone(), LinkSet::NONE);

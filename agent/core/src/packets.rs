@@ -4,7 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use etherparse::TransportSlice::{Tcp, Udp};
 use etherparse::{IpHeaders, NetSlice, PacketBuilder, PacketBuilderStep, SlicedPacket};
-use synrace_common::{Family, Flow, FlowKey, PROBE_ID, Port};
+use synrace_common::{
+    Family, Flow, FlowKey, PROBE_ID, PROBE_ISN, PROBE_PORT, PROBE_PORTS, Port, Probe, ProbeKind,
+};
 
 use crate::config::Protocol;
 
@@ -36,12 +38,22 @@ fn ethernet_header(port: &Port, to: IpAddr) -> Vec<u8> {
     [&port.mac[..], &port.mac, &ether_type].concat()
 }
 
-pub fn ping(port: &Port, from: IpAddr, to: IpAddr, sequence: u16) -> Option<Vec<u8>> {
+pub fn probe(port: &Port, from: IpAddr, probe: Probe) -> Option<Vec<u8>> {
+    let (to, sequence) = (probe.target, probe.sequence);
     let (mut frame, ip) = (ethernet_header(port, to), ip(from, to)?);
     let payload = b"synrace link check";
-    match to {
-        IpAddr::V4(_) => (ip.icmpv4_echo_request(PROBE_ID, sequence)).write(&mut frame, payload),
-        IpAddr::V6(_) => (ip.icmpv6_echo_request(PROBE_ID, sequence)).write(&mut frame, payload),
+    match probe.kind {
+        ProbeKind::Ping if to.is_ipv4() => {
+            (ip.icmpv4_echo_request(PROBE_ID, sequence)).write(&mut frame, payload)
+        }
+        ProbeKind::Ping => (ip.icmpv6_echo_request(PROBE_ID, sequence)).write(&mut frame, payload),
+        ProbeKind::Syn(port) => {
+            let syn = ip.tcp(PROBE_ID, port, PROBE_ISN + u32::from(sequence), u16::MAX);
+            syn.syn().write(&mut frame, &[])
+        }
+        ProbeKind::Datagram => {
+            (ip.udp(PROBE_ID, PROBE_PORT + sequence % PROBE_PORTS)).write(&mut frame, payload)
+        }
     }
     .ok()?;
     Some(frame)

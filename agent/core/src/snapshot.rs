@@ -28,6 +28,9 @@ pub struct Verdicts {
     pub states: [[(State, Option<&'static str>); MAX_LINKS]; 2],
     /// As `Site::outranking`, but only the links that have worked for the grace period.
     pub failback: [[LinkSet; MAX_LINKS]; 2],
+    /// By family: the links that drop TCP, and those that drop UDP.
+    pub dropping: [[LinkSet; 2]; 2],
+    pub intercepting_dns: LinkSet,
 }
 
 impl PartialEq for Verdicts {
@@ -35,6 +38,7 @@ impl PartialEq for Verdicts {
         Arc::ptr_eq(&self.snapshot, &other.snapshot)
             && (&self.site, &self.states, &self.failback)
                 == (&other.site, &other.states, &other.failback)
+            && (self.dropping, self.intercepting_dns) == (other.dropping, other.intercepting_dns)
     }
 }
 
@@ -46,6 +50,24 @@ impl Verdicts {
     /// Why the link is not up in this family.
     pub fn reason<'a>(&self, link: &'a Link, family: Family) -> Option<&'a str> {
         (link.obstacle(family)).or(self.states[family as usize][link.slot].1)
+    }
+
+    /// What a link that is alive fails at in this family, and why.
+    pub fn faults(&self, link: &Link, family: Family) -> Vec<(&'static str, &'static str)> {
+        let [tcp, udp] = self.dropping[family as usize];
+        let faults = [
+            (tcp, "tcp", "TCP gets no answers"),
+            (udp, "udp", "UDP gets no answers"),
+            (
+                self.intercepting_dns,
+                "dns",
+                "it answers DNS queries itself",
+            ),
+        ];
+        let own = faults
+            .into_iter()
+            .filter(|(links, ..)| links.contains(link.slot) && link.is_usable(family));
+        own.map(|(_, protocol, why)| (protocol, why)).collect()
     }
 
     pub fn is_outranked(&self, link: &Link, family: Family) -> bool {

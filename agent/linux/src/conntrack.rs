@@ -27,6 +27,8 @@ pub struct Conntrack(Netlink);
 
 /// An entry that is not TCP's.
 pub struct DatagramFlow {
+    pub source: IpAddr,
+    pub destination: IpAddr,
     /// The source that the kernel's NAT has given it, if that is another.
     pub translated_to: Option<IpAddr>,
     /// It has a helper or was announced to one, and did not come in by a port forward.
@@ -66,7 +68,7 @@ impl Conntrack {
 
     pub fn delete_datagram_flows(
         &mut self,
-        test: impl Fn(&DatagramFlow) -> bool,
+        mut test: impl FnMut(&DatagramFlow) -> bool,
     ) -> io::Result<()> {
         let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
         let request = NetfilterMessage::new(header, ConntrackMessage::Get(Vec::new()));
@@ -77,11 +79,14 @@ impl Conntrack {
             };
             let original = attribute!(attributes, ConntrackAttribute::CtaTupleOrig)?;
             let reply = attribute!(attributes, ConntrackAttribute::CtaTupleReply)?;
-            let source = attribute!(attribute!(original, Tuple::Ip)?, IPTuple::SourceAddress)?;
+            let addresses = attribute!(original, Tuple::Ip)?;
+            let source = attribute!(addresses, IPTuple::SourceAddress)?;
             let translated =
                 attribute!(attribute!(reply, Tuple::Ip)?, IPTuple::DestinationAddress)?;
             let status = attribute!(attributes, ConntrackAttribute::CtaStatus)?;
             let flow = DatagramFlow {
+                source: *source,
+                destination: *attribute!(addresses, IPTuple::DestinationAddress)?,
                 translated_to: (translated != source).then_some(*translated),
                 is_helped: status.intersects(Status::Helper | Status::Expected)
                     && !status.contains(Status::DstNat),

@@ -6,6 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use synrace_common::Family;
@@ -47,6 +48,8 @@ struct Job {
 pub struct LinkChanges {
     /// By link.
     reported: BTreeMap<String, LinkState>,
+    /// By link: what it was last said to fail at while it is alive.
+    failures: BTreeMap<String, String>,
     jobs: mpsc::Sender<Job>,
 }
 
@@ -61,14 +64,44 @@ impl LinkChanges {
                 }
             }
         });
-        let reported = BTreeMap::new();
-        Self { reported, jobs }
+        Self::queueing_in(jobs)
+    }
+
+    fn queueing_in(jobs: mpsc::Sender<Job>) -> Self {
+        let (reported, failures) = Default::default();
+        Self {
+            reported,
+            failures,
+            jobs,
+        }
+    }
+
+    fn log_failures(&mut self, link: &Link, verdicts: &Verdicts) {
+        let of_family = |family| {
+            (verdicts.faults(link, family).into_iter())
+                .map(move |(_, why)| format!("{family}: {why}"))
+        };
+        let lie = (verdicts.site.distrust.lying.contains(link.slot))
+            .then(|| "it answers connections itself, so it is demoted".into());
+        let failures = Family::ALL
+            .into_iter()
+            .flat_map(of_family)
+            .chain(lie)
+            .join("; ");
+        let before = self.failures.insert(link.name.clone(), failures.clone());
+        let name = printable(&link.name);
+        match () {
+            () if before.unwrap_or_default() == failures => {}
+            () if failures.is_empty() => info!("{name} is no longer avoided for any protocol"),
+            () => warn!("{name}: {failures}"),
+        }
     }
 
     pub fn report(&mut self, verdicts: &Verdicts) {
         let (config, links) = (&verdicts.snapshot.config, &verdicts.snapshot.links);
         (self.reported).retain(|name, _| links.iter().any(|link| link.name == *name));
         for link in links {
+            self.log_failures(link, verdicts);
             let name = &link.name;
             let current = LinkState {
                 states: Family::ALL.map(|family| verdicts.state(link, family)),
@@ -168,8 +201,8 @@ mod tests {
         snapshot.config.on_link_change = Some("true".into());
         snapshot.links = discover(&snapshot.config, &network(2), &snapshot.site);
         verdicts.snapshot = snapshot.into();
-        let ((jobs, mut queue), reported) = (mpsc::channel(1), BTreeMap::new());
-        let mut changes = LinkChanges { reported, jobs };
+        let (jobs, mut queue) = mpsc::channel(1);
+        let mut changes = LinkChanges::queueing_in(jobs);
         let reported = [(); 3].map(|()| {
             changes.report(&verdicts);
             let job = queue.try_recv();

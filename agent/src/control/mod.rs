@@ -7,6 +7,7 @@ mod explain;
 mod firewall;
 mod fitting;
 mod link_changes;
+mod memory;
 mod router;
 mod schedule;
 mod status;
@@ -31,6 +32,7 @@ use crate::serve::protocol::{Reply, Request};
 use crate::serve::{self, Call, Server};
 use crate::{check, log, preflight};
 use link_changes::LinkChanges;
+use memory::MemoryFile;
 use router::{Router, Settings};
 use schedule::Schedule;
 use sweep::Sweep;
@@ -46,6 +48,7 @@ struct Control<'a> {
     schedule: Schedule,
     sweep: Sweep,
     link_changes: LinkChanges,
+    memory: MemoryFile,
 }
 
 pub fn run(options: &Options, is_early: bool, folders: &Folders) -> Result<()> {
@@ -93,7 +96,9 @@ impl<'a> Control<'a> {
             schedule: Schedule::starting(now),
             sweep,
             link_changes: LinkChanges::start(),
+            memory: MemoryFile::new(folders.memory_file()),
         };
+        log::fault(control.memory.restore(&control.router.race));
         control.take_notices();
         check::warn_about_firewall(control.router.snapshot().clone());
         let links = control.router.snapshot().links.iter();
@@ -131,6 +136,9 @@ impl<'a> Control<'a> {
         }
         if now >= self.router.usage.due && self.router.count_bytes() {
             self.schedule.note_change();
+        }
+        if now >= self.memory.due {
+            log::fault(self.memory.save(&self.router.race));
         }
         if self.router.bond.has_died() {
             warn!("the bond will be started again");
@@ -255,6 +263,7 @@ impl<'a> Control<'a> {
     }
 
     fn stop(&mut self) {
+        log::fault(self.memory.save(&self.router.race));
         self.router.stop();
         self.take_notices();
         info!("stopped; the datapath goes on without the agent until `synrace down`");

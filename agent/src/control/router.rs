@@ -11,8 +11,7 @@ use synrace_core::links::{self, Link};
 use synrace_core::rules::Book;
 use synrace_core::snapshot::Snapshot;
 use synrace_core::{lease, routes, site, sources};
-use synrace_linux::conntrack::{Conntrack, DatagramFlow};
-use synrace_linux::cure::{LOAD_CONNTRACK, OrCure, UNSUPPORTED};
+use synrace_linux::cure::{OrCure, UNSUPPORTED};
 use synrace_linux::netlink::Netlink;
 use synrace_linux::nftables::{Repair, Table};
 use synrace_linux::{clock, network};
@@ -302,18 +301,11 @@ impl Router {
         )
     }
 
-    /// A call that began without our chain or our routes is masqueraded, and so tied to one link for as
-    /// long as its keepalives last. Once conntrack forgets it, its next packet is ours.
     fn take_over_datagram_flows(&self, repair: &Repair) -> Result<()> {
-        if !repair.chains.contains(&nat_table::NAT_CHAIN) {
-            return Ok(());
+        match repair.chains.contains(&nat_table::NAT_CHAIN) {
+            true => install::take_over_datagram_flows(&self.folders.pin_dir, &self.next.links),
+            false => Ok(()),
         }
-        let links = self.next.links.iter();
-        let addresses: Vec<_> = links.flat_map(|link| link.addresses.clone()).collect();
-        let is_tied =
-            |flow: &DatagramFlow| flow.translated_to.is_some_and(|to| addresses.contains(&to));
-        (Conntrack::open()?.delete_datagram_flows(is_tied))
-            .or_cure("cannot ask conntrack", &[LOAD_CONNTRACK])
     }
 
     fn ensure_sysctls(&self) -> Result<()> {

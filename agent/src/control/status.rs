@@ -96,6 +96,9 @@ fn link_status(router: &Router, link: &Link, report: &Report, counters: &Counter
     let [ipv4, ipv6] = Family::ALL.map(|family| FamilyStatus {
         state: verdicts.state(link, family),
         reason: verdicts.reason(link, family).map(Into::into),
+        failing: (verdicts.faults(link, family).into_iter())
+            .map(|(protocol, why)| (protocol.into(), why.into()))
+            .collect(),
     });
     let state = ipv4.state.min(ipv6.state);
     let is_ipv6_decisive =
@@ -130,6 +133,9 @@ fn link_status(router: &Router, link: &Link, report: &Report, counters: &Counter
         srtt_seconds: figures.rtt.map(|rtt| rtt.smoothed.as_secs_f64()),
         rttvar_seconds: figures.rtt.map(|rtt| rtt.variation.as_secs_f64()),
         min_rtt_seconds: figures.rtt.map(|rtt| rtt.minimum.as_secs_f64()),
+        queueing_delay_seconds: figures.quality.queue.map(|time| time.as_secs_f64()),
+        jitter_seconds: figures.quality.jitter.map(|time| time.as_secs_f64()),
+        loss_ratio: figures.quality.loss,
     }
 }
 

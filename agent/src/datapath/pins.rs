@@ -19,7 +19,7 @@ use synrace_linux::files::remove_if_present;
 use super::maps::{Cell, Table};
 use super::stored::Stored;
 
-pub const MAPS: [&str; 26] = [
+pub const MAPS: [&str; 32] = [
     "layout",
     "flows",
     "flow_cache",
@@ -40,6 +40,12 @@ pub const MAPS: [&str; 26] = [
     "matches",
     "affinities",
     "resolvers",
+    "calls",
+    "delays",
+    "plans",
+    "activity",
+    "grades",
+    "forecast",
     "odds",
     "pulse",
     "learned",
@@ -176,7 +182,7 @@ pub fn installed_site(pin_dir: &Path) -> Result<Option<Site>> {
     if found.secrets == [0; _] {
         // Layout 1 had its cache's settings here.
         (found.max_flows_per_host, found.report_interval_us) = (0, 0);
-        found.spare = [0; _];
+        (found.distrust, found.spare) = Default::default();
     }
     Ok(Some(found))
 }

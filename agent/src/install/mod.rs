@@ -12,16 +12,19 @@ pub mod sysctls;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use synrace_common::{ArrivalKey, BondedFlow, FlowPath};
+use synrace_common::{ArrivalKey, BondedFlow, Call, FlowPath, PairKey};
+use synrace_core::links::Link;
 use synrace_core::names::ROUTING_TABLE;
-use synrace_linux::conntrack::Conntrack;
+use synrace_linux::clock;
+use synrace_linux::conntrack::{Conntrack, DatagramFlow};
+use synrace_linux::cure::{LOAD_CONNTRACK, OrCure};
 use synrace_linux::files::remove_if_present;
 use synrace_linux::netlink::Netlink;
 use synrace_linux::network;
 use synrace_linux::nftables::Table;
 use synrace_net::Network;
 
-use crate::datapath::{Stored, hooks, pins};
+use crate::datapath::{Stored, hooks, maps, pins};
 use crate::folders::Folders;
 
 /// Our nftables tables, all of the `inet` family.
@@ -53,6 +56,35 @@ pub fn remove_all(folders: &Folders) -> Result<()> {
     ]
     .into_iter()
     .collect()
+}
+
+/// A call that began without our chain or our routes is masqueraded, and so tied to one link for as
+/// long as its keepalives last. Once conntrack forgets it, its next packet is ours.
+pub fn take_over_datagram_flows(pin_dir: &Path, links: &[Link]) -> Result<()> {
+    let mut calls = maps::Table::open(pin_dir, "calls")?;
+    let take_over = |flow: &DatagramFlow| {
+        let owns = |link: &&Link| {
+            flow.translated_to
+                .is_some_and(|to| link.addresses.contains(&to))
+        };
+        let Some(link) = links.iter().find(owns) else {
+            return false;
+        };
+        let pair = PairKey {
+            source: flow.source.into(),
+            destination: flow.destination.into(),
+        };
+        let call = Call {
+            last_seen: clock::seconds(),
+            link: link.slot as u8,
+            ..Call::default()
+        };
+        // This keeps the call from moving to a better link. Without it, it is still to be taken over.
+        let _ = calls.insert(pair, call);
+        true
+    };
+    (Conntrack::open()?.delete_datagram_flows(take_over))
+        .or_cure("cannot ask conntrack", &[LOAD_CONNTRACK])
 }
 
 /// Our chain has bound each flow to its LAN source. Unless conntrack forgets that, `masquerade`

@@ -4,8 +4,10 @@ use std::io::{self, PipeWriter, Write};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use synrace_core::learning::Memory;
 use synrace_core::snapshot::Snapshot;
 use tokio::sync::mpsc::Receiver;
 
@@ -56,6 +58,15 @@ impl RaceThread {
 
     pub fn report(&self) -> Result<Report> {
         self.ask(Command::Report)
+    }
+
+    /// It is empty unless `adaptive` is in use.
+    pub fn memory(&self) -> Result<Memory> {
+        self.ask(Command::Remember)
+    }
+
+    pub fn restore(&self, memory: Memory, age: Duration) -> Result<()> {
+        self.commands.send(Command::Restore(memory.into(), age))
     }
 
     pub fn reopen_flows(&self, pin_dir: &Path) -> Result<()> {

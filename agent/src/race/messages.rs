@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 
 use anyhow::Result;
 use synrace_common::{Flow, FlowKey, MAX_LINKS, RefusedHost};
+use synrace_core::grades::Figures;
+use synrace_core::learning::Memory;
 use synrace_core::race::recent::Race;
 use synrace_core::rtt::Rtt;
 use synrace_core::snapshot::{Snapshot, Verdicts};
@@ -16,6 +19,9 @@ pub enum Command {
     /// The reply comes once the datapath has it.
     Apply(Arc<Snapshot>, Sender<Result<()>>),
     Report(Sender<Report>),
+    Remember(Sender<Memory>),
+    /// What an earlier agent saved, so long ago.
+    Restore(Box<Memory>, Duration),
     /// From the bond's thread, so that the hub's loss need not wait for the control thread.
     BondReaches(u8),
     /// After a resize.
@@ -42,6 +48,7 @@ pub struct Report {
 
 pub struct LinkFigures {
     pub rtt: Option<Rtt>,
+    pub quality: Figures,
     pub why_demoted: Option<String>,
     /// Download, then upload.
     pub bytes_per_second: [Option<f64>; 2],

@@ -6,6 +6,7 @@
 
 mod handle;
 mod heartbeat;
+mod maps;
 mod messages;
 mod notices;
 mod sender;

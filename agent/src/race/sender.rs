@@ -42,7 +42,7 @@ impl Sender {
     /// A probe that cannot leave is one more that goes unanswered.
     pub fn probe(&mut self, site: &Site, from: IpAddr, probe: Probe) {
         let link = &site.links[probe.slot];
-        let frame = packets::ping(&link.port, from, probe.target, probe.sequence);
+        let frame = packets::probe(&link.port, from, probe);
         if frame.is_some_and(|frame| self.send_to_wan.inject(&frame, link.port.ifindex).is_ok()) {
             self.probes_sent[probe.slot] += 1;
         }

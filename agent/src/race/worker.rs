@@ -9,19 +9,21 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
 use nix::poll::{PollFd, PollFlags, ppoll};
-use synrace_common::{Event, Flow, FlowKey, Learned, Odds, PairKey, Site};
+use synrace_common::{Delays, Event};
+use synrace_core::health::delays::micros;
 use synrace_core::learning::{DOWN, UP};
 use synrace_core::monitor::Monitor;
 use synrace_core::race::Races;
 use synrace_core::snapshot::{Snapshot, Verdicts};
-use synrace_linux::clock::StampClock;
+use synrace_linux::clock::{self, StampClock};
 
 use super::heartbeat::Heartbeat;
+use super::maps::Maps;
 use super::messages::{Command, LinkFigures, Notice, Report};
 use super::notices::Notices;
 use super::sender::Sender;
 use crate::datapath::Datapath;
-use crate::datapath::maps::{self, Cell, Table};
+use crate::datapath::maps;
 
 /// About what the ring holds, so that a flood of events cannot starve the rest of the loop.
 const MAX_EVENTS_AT_ONCE: usize = 16_384;
@@ -29,8 +31,9 @@ const MAX_EVENTS_AT_ONCE: usize = 16_384;
 /// While events keep coming they are batched for this long, as waking up costs more than
 /// handling a race.
 const BATCH_DELAY: Duration = Duration::from_millis(2);
-/// With `adaptive` every handshake waits for the agent, so batching starts only at this many events a turn.
-const WORTH_BATCHING: usize = 8;
+
+const WHY_LYING: &str =
+    "it completes handshakes, but next to no data follows, or one page for every server";
 
 pub struct Worker {
     events: RingBuf<MapData>,
@@ -45,22 +48,9 @@ pub struct Worker {
     notices: Notices,
 }
 
-/// This thread alone writes `site` and `odds`. It only reads the other two.
-struct Maps {
-    site: Cell<Site>,
-    odds: Table<PairKey, Odds>,
-    learned: Cell<Learned>,
-    flows: Table<FlowKey, Flow>,
-}
-
 impl Worker {
     pub fn new(datapath: &Datapath, pin_dir: &Path, notices: Notices) -> Result<Self> {
-        let maps = Maps {
-            site: Cell::open(pin_dir, "site")?,
-            odds: Table::open(pin_dir, "odds")?,
-            learned: Cell::open(pin_dir, "learned")?,
-            flows: Table::open(pin_dir, "flows")?,
-        };
+        let maps = Maps::open(pin_dir)?;
         Ok(Self {
             events: maps::open(pin_dir, "events")?,
             verdicts: Verdicts {
@@ -69,7 +59,7 @@ impl Worker {
             },
             bond_families: 0,
             races: Races::default(),
-            monitor: Monitor::new(Instant::now(), maps.learned.get()?),
+            monitor: Monitor::new(Instant::now(), maps.traffic()?),
             sender: Sender::open(datapath)?,
             heartbeat: Heartbeat::open(pin_dir)?,
             maps,
@@ -93,6 +83,15 @@ impl Worker {
                     let _ = reply_to.send(self.apply(now, snapshot));
                 }
                 Command::Report(reply_to) => drop(reply_to.send(self.report(now))),
+                Command::Remember(reply_to) => {
+                    drop(reply_to.send(self.races.memory(now, &self.verdicts.snapshot)))
+                }
+                Command::Restore(memory, age) => {
+                    let (saved_at, links) = (now.checked_sub(age), &self.verdicts.snapshot.links);
+                    self.races
+                        .learning
+                        .restore(*memory, saved_at.unwrap_or(now), links);
+                }
                 Command::BondReaches(families) => {
                     (self.bond_families, self.monitor.due) = (families, now)
                 }
@@ -105,9 +104,7 @@ impl Worker {
 
     /// Returns whether a command has come.
     fn turn_and_wait(&mut self, woken: &PipeReader) -> bool {
-        let is_learning = self.verdicts.site.measuring != 0;
-        let least = if is_learning { WORTH_BATCHING } else { 1 };
-        let is_busy = self.read_events() >= least;
+        let is_busy = self.read_events() > 0;
         self.do_what_is_due();
         let now = Instant::now();
         let batch_due = is_busy.then(|| now + BATCH_DELAY);
@@ -135,7 +132,7 @@ impl Worker {
                     let (now, at, verdicts) =
                         (Instant::now(), clock.time_of(stamp), &self.verdicts);
                     self.monitor
-                        .on_event(now, &event, &verdicts.snapshot.config);
+                        .on_event(now, at, &event, &verdicts.snapshot.config);
                     self.races.on_event(now, at, &event, verdicts);
                 }
                 None => {}
@@ -151,12 +148,12 @@ impl Worker {
     /// A step that fails is tried again later; stopping would help no one.
     fn do_what_is_due(&mut self) {
         let now = Instant::now();
-        self.races.advance(now, &self.verdicts, |key| {
-            (self.maps.flows.get(key)).map(|flow| [flow.client_ack, flow.server_ack])
-        });
+        self.races.advance(now, &self.verdicts);
         self.notices.warn(self.heartbeat.beat_if_due(now));
         let sent = self.send();
         self.notices.warn(sent);
+        let taught = self.teach(now);
+        self.notices.warn(taught);
         let watched = self.watch_links(now);
         self.notices.warn(watched);
         self.notices.flush();
@@ -172,8 +169,25 @@ impl Worker {
             let sent = &mut self.heartbeat.resets_sent;
             self.sender.resets(site, &learned, &mut races.resets, sent);
         }
-        (races.learning.take_new_odds().into_iter())
-            .try_for_each(|(pair, odds)| self.maps.odds.insert(pair, odds))
+        Ok(())
+    }
+
+    /// Hands the datapath what has been learned.
+    fn teach(&mut self, now: Instant) -> Result<()> {
+        let (maps, learning) = (&mut self.maps, &mut self.races.learning);
+        for (host, delays) in self.monitor.delays.news.drain(..) {
+            let (us, measured_at) = (delays.map(micros), clock::seconds());
+            maps.delays.insert(host, Delays { us, measured_at })?;
+        }
+        if self.verdicts.site.measuring == 0 {
+            return Ok(());
+        }
+        (learning.take_new_odds().into_iter())
+            .try_for_each(|(pair, odds)| maps.odds.insert(pair, odds))?;
+        (learning.take_new_plans(now).into_iter())
+            .try_for_each(|(host, plan)| maps.plans.insert(host, plan))?;
+        maps.forecast
+            .update(learning.forecast(now, &self.verdicts.snapshot))
     }
 
     fn watch_links(&mut self, now: Instant) -> Result<()> {
@@ -182,8 +196,9 @@ impl Worker {
         }
         // In case the map cannot be read.
         self.monitor.due = self.heartbeat.due;
-        let learned = self.maps.learned.get()?;
-        let poll = self.monitor.poll(now, &learned, &self.verdicts);
+        let (traffic, flows) = (self.maps.traffic()?, &self.maps.flows);
+        let poll = (self.monitor).poll(now, &traffic, &self.verdicts, |key| flows.get(key));
+        (self.maps.grades).update(self.monitor.grades(now, &self.verdicts.snapshot.links))?;
         for (from, probe) in poll.probes {
             self.sender.probe(&self.verdicts.site, from, probe);
         }
@@ -222,14 +237,17 @@ impl Worker {
     }
 
     fn report(&self, now: Instant) -> Report {
-        let learning = &self.races.learning;
+        let (learning, site) = (&self.races.learning, &self.verdicts.site);
         Report {
             verdicts: self.verdicts.clone(),
             links: std::array::from_fn(|slot| LinkFigures {
                 rtt: self.races.rtts[slot],
-                why_demoted: learning
-                    .why_demoted(now, slot)
-                    .filter(|_| !self.verdicts.site.demoted.is_empty()),
+                why_demoted: match () {
+                    () if site.distrust.lying.contains(slot) => Some(WHY_LYING.into()),
+                    () if site.demoted.contains(slot) => learning.why_demoted(now, slot),
+                    () => None,
+                },
+                quality: self.monitor.figures(now, slot),
                 bytes_per_second: [DOWN, UP]
                     .map(|direction| learning.bytes_per_second(now, slot, direction)),
                 probes_sent: self.sender.probes_sent[slot],

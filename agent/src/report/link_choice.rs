@@ -45,6 +45,9 @@ pub fn describe(
         Basis::RACE => terms_of_race(algorithm, choice, verdicts),
         Basis::DNS_RACE => "a DNS query goes on the links with the least handicap".into(),
         Basis::AFFINITY => "its affinity keeps it on the remembered link".into(),
+        Basis::CALL => "it joins the pair's live UDP flow".into(),
+        Basis::MEASURED => "it takes the link with the least delay, queue, jitter and loss".into(),
+        Basis::LOST_FAMILY => format!("no link has {family}, so it is refused at once"),
         Basis::LAST_WINNER => "it follows the winner of the latest race".into(),
         Basis::PREFERRED if explanation.protocol == Protocol::Udp && config.race_quic => {
             "it takes the preferred link, unless it is QUIC and is raced".into()
@@ -112,6 +115,11 @@ fn terms_of_race(algorithm: Algorithm, choice: &LinkChoice, verdicts: &Verdicts)
 
 fn why_out_of_use(link: &Link, family: Family, verdicts: &Verdicts) -> String {
     let reason = verdicts.reason(link, family).unwrap_or_default();
+    let faults: Vec<_> = verdicts
+        .faults(link, family)
+        .into_iter()
+        .map(|(_, why)| why)
+        .collect();
     match verdicts.state(link, family) {
         _ if !matches!(link.over_quota, None | Some(QuotaAction::Alert)) => {
             "its quota is used up".into()
@@ -120,6 +128,8 @@ fn why_out_of_use(link: &Link, family: Family, verdicts: &Verdicts) -> String {
         State::Up if verdicts.is_outranked(link, family) => {
             "standby, while a better tier works".into()
         }
+        State::Up if verdicts.site.distrust.lying.contains(link.slot) => "demoted".into(),
+        State::Up if !faults.is_empty() => faults.join(", "),
         State::Up => "sitting out, since it keeps failing".into(),
         state => format!("{state} ({reason})"),
     }

@@ -65,7 +65,7 @@ pub struct LinkStatus {
     pub tier: u32,
     /// A link of a better tier works, in every family that this one has.
     pub standby: bool,
-    /// Why `adaptive` avoids it.
+    /// Why new connections avoid it.
     pub demoted: Option<String>,
     /// What it has been seen to carry, if an algorithm learns.
     pub download_bits_per_second: Option<f64>,
@@ -83,12 +83,19 @@ pub struct LinkStatus {
     pub srtt_seconds: Option<f64>,
     pub rttvar_seconds: Option<f64>,
     pub min_rtt_seconds: Option<f64>,
+    /// These three are of its worse family.
+    pub queueing_delay_seconds: Option<f64>,
+    pub jitter_seconds: Option<f64>,
+    pub loss_ratio: Option<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FamilyStatus {
     pub state: State,
     pub reason: Option<String>,
+    /// By protocol: why that avoids a link which is alive. An older agent has none.
+    #[serde(default)]
+    pub failing: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -131,7 +138,22 @@ impl LinkStatus {
     pub fn notes(&self) -> Vec<String> {
         let quota = self.quota.iter().map(|quota| format!("quota: {quota}"));
         let demotion = self.demoted.iter().map(|why| format!("demoted: {why}"));
-        chain!(self.faults(), demotion, quota).collect()
+        chain!(self.faults(), self.failures(), demotion, quota).collect()
+    }
+
+    /// Names the family only if the other is spared.
+    fn failures(&self) -> impl Iterator<Item = String> {
+        let [ipv4, ipv6] = [&self.ipv4.failing, &self.ipv6.failing];
+        let in_ipv4 = ipv4
+            .iter()
+            .map(|(protocol, why)| match ipv6.contains_key(protocol) {
+                true => why.clone(),
+                false => format!("{}: {why}", Family::V4),
+            });
+        let only_in_ipv6 = ipv6
+            .iter()
+            .filter(|(protocol, _)| !ipv4.contains_key(*protocol));
+        in_ipv4.chain(only_in_ipv6.map(|(_, why)| format!("{}: {why}", Family::V6)))
     }
 
     /// What is wrong, leaving out a family that the link simply does not have.
@@ -159,10 +181,10 @@ impl fmt::Display for PortStatus {
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n", self.summary())?;
-        let mut row = |[link, state, srtt, var, min, wins, resets, note]: [&str; 8]| {
+        let mut row = |[link, state, srtt, var, min, queue, wins, resets, note]: [&str; 9]| {
             writeln!(
                 f,
-                "{link:<15} {state:<8} {srtt:>9} {var:>9} {min:>9} {wins:>9} {resets:>9}  {note}"
+                "{link:<15} {state:<8} {srtt:>9} {var:>9} {min:>9} {queue:>9} {wins:>9} {resets:>9}  {note}"
             )
         };
         row([
@@ -171,6 +193,7 @@ impl fmt::Display for Status {
             "SRTT",
             "RTTVAR",
             "MIN RTT",
+            "QUEUE",
             "WINS",
             "RESETS",
             "ADDRESSES",
@@ -184,6 +207,7 @@ impl fmt::Display for Status {
                 &milliseconds(link.srtt_seconds),
                 &milliseconds(link.rttvar_seconds),
                 &milliseconds(link.min_rtt_seconds),
+                &milliseconds(link.queueing_delay_seconds),
                 &link.wins.to_string(),
                 &link.resets_sent.to_string(),
                 &addresses.chain(notes).join(" "),

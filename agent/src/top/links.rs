@@ -18,6 +18,7 @@ enum Column {
     State,
     Srtt,
     SrttChart,
+    Queue,
     Share,
     Wins,
     Download,
@@ -28,7 +29,7 @@ enum Column {
 use Column::*;
 
 /// As a terminal narrows, these go in this order.
-const DISPENSABLE: [Column; 5] = [TrafficChart, Wins, Upload, SrttChart, Download];
+const DISPENSABLE: [Column; 6] = [TrafficChart, Wins, SrttChart, Upload, Download, Queue];
 
 impl Column {
     fn is_chart(self) -> bool {
@@ -50,6 +51,7 @@ fn columns(name_width: u16, width: u16) -> Vec<(Column, &'static str, u16)> {
         (State, "STATE", 8),
         (Srtt, "SRTT", 9),
         (SrttChart, "HISTORY", chart),
+        (Queue, "QUEUE", 9),
         (Share, "SHARE", 5),
         (Wins, "WINS", 8),
         (Download, "DOWN", 12),
@@ -109,6 +111,7 @@ pub fn table(links: &[LinkStatus], history: &History, width: u16) -> Table<'stat
                 State => link.condition().fg(alarm(link)).into(),
                 Srtt => milliseconds(link.srtt_seconds).into(),
                 SrttChart => coloured(chart(interface, width, 1e-3, |s| s.srtt_seconds)),
+                Queue => milliseconds(link.queueing_delay_seconds).into(),
                 Share => share.clone().into(),
                 Wins => link.wins.to_string().into(),
                 Download => rate(0).into(),

@@ -62,10 +62,10 @@ fn a_wide_terminal_shows_everything() {
         shown(&watched(3, start), start, 100, 24),
         [
             "synrace 0 races, 0 of 1000 flows q quits",
-            "LINK STATE SRTT HISTORY SHARE WINS DOWN UP TRAFFIC",
-            "wan1 up 31.2 ms ▂▂▃▃ 17% 4 1.0 Mbit/s 8.0 kbit/s ▃▃▃",
-            "wan2 up 62.5 ms ▂▃▄▅ 33% 8 2.0 Mbit/s 8.0 kbit/s ▅▅▅",
-            "wan3 up 93.8 ms ▃▄▆▇ 50% 12 3.0 Mbit/s 8.0 kbit/s ▇▇▇",
+            "LINK STATE SRTT HISTORY QUEUE SHARE WINS DOWN UP TRAFFIC",
+            "wan1 up 31.2 ms ▂▂▃▃ - 17% 4 1.0 Mbit/s 8.0 kbit/s ▃▃▃",
+            "wan2 up 62.5 ms ▂▃▄▅ - 33% 8 2.0 Mbit/s 8.0 kbit/s ▅▅▅",
+            "wan3 up 93.8 ms ▃▄▆▇ - 50% 12 3.0 Mbit/s 8.0 kbit/s ▇▇▇",
             "Latest races ms to answer, * won, - silent",
             "AGE SOURCE DESTINATION wan1 wan2 wan3",
             "3s 198.18.0.11:40000 203.0.113.1:443 123.4 *10.1 refused",
@@ -77,7 +77,7 @@ fn a_wide_terminal_shows_everything() {
 fn eight_links_fit_in_80_by_24() {
     let start = Instant::now();
     let lines = shown(&watched(8, start), start, 80, 24);
-    let last_link = "wan8 up 250.0 ms ▃▄▆▇ 22% 32 8.0 Mbit/s 8.0 kbit/s";
+    let last_link = "wan8 up 250.0 ms ▃▄▆▇ - 22% 8.0 Mbit/s 8.0 kbit/s";
     assert_eq!(lines[9], last_link);
     let race = "3s 203.0.113.1:443 123.4 *10.1 ref. - 123.4 *10.1 ref. -";
     assert_eq!(lines[12], race);
@@ -121,7 +121,7 @@ fn an_agent_that_hangs_goes_and_returns_leaves_a_gap() {
 
     history.record(after(start, 12), Ok(overview(1, 1)));
     let lines = shown(&history, start, 80, 24);
-    assert_eq!(lines[2], "wan1 up 7.8 ms ▃▄▆▇ ▃ 100% 1 - -");
+    assert_eq!(lines[2], "wan1 up 7.8 ms ▃▄▆▇ ▃ - 100% - -");
     assert!(lines[0].contains("0 races"));
 }
 

@@ -50,6 +50,15 @@ static __always_inline __u32 one_of(__u32 links, __u32 wanted)
 	return contains(links, wanted) ? wanted : lowest_bit(links) % MAX_LINKS;
 }
 
+/* All ones if it is negative. clang would turn the plain shift back into a branch. */
+static __always_inline __s64 sign_of(__s64 number)
+{
+	__s64 sign = number >> 63;
+
+	asm volatile("" : "+r"(sign));
+	return sign;
+}
+
 static __always_inline __u64 mix(__u64 bits)
 {
 	return (bits ^ bits >> 32) * 0xd6e8feb86659fd93;

@@ -51,6 +51,9 @@ LRU_MAP(affinities, struct pair_key, struct remembered_link);
 LRU_MAP(odds, struct pair_key, struct odds);
 
 MAP(resolvers, LRU_HASH, struct address, struct resolver, 4096);
+MAP(calls, LRU_HASH, struct pair_key, struct call, 16384);
+MAP(delays, LRU_HASH, struct address, struct delays, 8192);
+MAP(plans, LRU_HASH, struct address, struct plan, 4096);
 
 /* How many entries of `ports` have each hash. Most lookups there would miss, and this spares them. */
 #define PORT_FILTER_BITS 14
@@ -61,6 +64,9 @@ MAP(site, ARRAY, __u32, struct site, 1);
 MAP(rules, ARRAY, __u32, struct rulebook, 2);
 MAP(pulse, ARRAY, __u32, struct heartbeat, 1);
 MAP(learned, ARRAY, __u32, struct learned, 1);
+MAP(activity, ARRAY, __u32, struct activity, 1);
+MAP(grades, ARRAY, __u32, struct grades, 1);
+MAP(forecast, ARRAY, __u32, struct forecast, 1);
 MAP(census, ARRAY, __u32, struct census, 1);
 MAP(per_cpu, PERCPU_ARRAY, __u32, struct cpu_state, 1);
 MAP(tallies, PERCPU_ARRAY, __u32, struct counters, 1);
@@ -152,6 +158,22 @@ static __always_inline __u32 usable_links(struct site *site, __u32 family)
 static __always_inline __u32 healthy_links(struct site *site, __u32 family)
 {
 	return site->healthy[bounded(family, 2)];
+}
+
+static __always_inline __u32 failing_at(struct site *site, enum service service, __u32 family)
+{
+	return site->distrust.failing[bounded(family, 2)][bounded(service, SERVICES)];
+}
+
+/* A link that fails at something is still better than none. */
+static __always_inline __u32 healthy_but(struct site *site, __u32 failing, __u32 family)
+{
+	return healthy_links(site, family) & ~failing ?: healthy_links(site, family);
+}
+
+static __always_inline struct uplink_activity *activity_at(struct activity *all, __u32 link, __u32 family)
+{
+	return &all->uplinks[bounded(family, 2)][bounded(link, MAX_LINKS)];
 }
 
 static __always_inline __u32 outranking(struct site *site, __u32 link, __u32 family)

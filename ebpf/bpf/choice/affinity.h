@@ -44,6 +44,20 @@ __noinline int recall_link(const struct packet *p, enum affinity affinity)
 			     p->now);
 }
 
+/* A race has just compared the links for this very pair. */
+#define JUST_RACED_SECONDS 60
+
+/* The same under soft affinity, but only if the pair's latest flow is that young. */
+__noinline int recall_recent_link(const struct packet *p)
+{
+	const struct remembered_link *remembered =
+		p ? find_remembered(&p->address[SOURCE], &p->address[DESTINATION], SOFT) : NULL;
+
+	if (!remembered || !is_within(JUST_RACED_SECONDS, remembered->last_seen, p->now))
+		return 0;
+	return 1 << bounded(remembered->link, MAX_LINKS);
+}
+
 static __always_inline struct remembered_link *remembered_for(const struct packet *p,
 							      const struct flow *flow)
 {
@@ -54,7 +68,7 @@ static __always_inline struct remembered_link *remembered_for(const struct packe
 static __always_inline void update_affinity(struct site *site, const struct packet *p,
 					    const struct flow *flow, struct remembered_link *remembered)
 {
-	struct remembered_link fresh = { p->now, flow->link, flow->affinity, {} };
+	struct remembered_link fresh = { p->now, flow->link, flow->affinity, remembered && remembered->has_call, 0 };
 	struct pair_key pair;
 	__u32 old;
 
@@ -67,7 +81,7 @@ static __always_inline void update_affinity(struct site *site, const struct pack
 	}
 	old = link_if_fresh(site, remembered, p->now) & healthy_links(site, p->family) &
 	      ~site->shunned[bounded(p->family, 2)];
-	if (old && flow->affinity == SOFT && remembered->affinity == BY_PAIR)
+	if (old & site->distrust.doubted || (old && flow->affinity == SOFT && remembered->affinity == BY_PAIR))
 		return;
 	/* One flow's rule, or one destination's trouble, must not move the host's other flows. */
 	if (old && remembered->link != flow->link && !outranking(site, remembered->link, p->family) &&

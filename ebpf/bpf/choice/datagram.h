@@ -6,13 +6,37 @@
 #include "table/mappings.h"
 
 /* A datagram flow leaves a dead link for any live one, and a standby link for a better tier. */
-static __always_inline bool can_stay(struct site *site, const struct packet *p, __u32 link, __u32 choices)
+__noinline int tenable_links(const struct packet *p, __u32 choices)
 {
-	return contains((healthy_links(site, p->family) ?: usable_links(site, p->family)) & ~p->wrapper, link) &&
-	       !(outranking(site, link, p->family) & choices & ~p->wrapper);
+	struct site *config = only_entry(&site);
+	__u32 working;
+
+	if (!p || !config)
+		return 0;
+	working = (working_links(config, p) ?: usable_links(config, p->family)) & ~p->wrapper;
+	return top_tier(config, ALL_LINKS, working & choices, p->family) & working;
 }
 
-/* Keeps the socket's mapping alive, and on a link where it can stay. */
+static __always_inline bool can_stay(const struct packet *p, __u32 link, __u32 choices)
+{
+	return contains(tenable_links(p, choices), link);
+}
+
+/* A socket keeps its link for every destination, unless the operator has a rule that says otherwise. */
+static __always_inline bool may_follow_socket(struct site *site, const struct packet *p, const struct rule *rule,
+					      const struct mapping *mapping)
+{
+	__u32 links = ALL_LINKS;
+
+	if (names_links(rule))
+		links = best_of(site, racing_links(p), p);
+	if (follows_own_order(rule) && mapping->choices != rule->links)
+		links = first_in_order(p, links);
+	return contains(links & allowed_by(rule), mapping->link) &&
+	       can_stay(p, mapping->link, mapping->choices | rule->links);
+}
+
+/* Keeps the socket's mapping and the pair's call alive, and on a link where they can stay. */
 static __always_inline void keep_mapping(struct site *site, const struct packet *p,
 					 const struct flow *flow)
 {
@@ -20,12 +44,14 @@ static __always_inline void keep_mapping(struct site *site, const struct packet 
 
 	if (!needs_mapping(p) || p->owner.is_link_address)
 		return;
+	if (p->kind == KIND_UDP && flow->affinity == SOFT && flow->choices && flow->races != RACES_INITIALS)
+		keep_call(p, flow, tenable_links(p, ALL_LINKS));
 	mapping = mapping_at(site, p, p->key.wan_port);
 	if (!mapping)
 		add_mapping(p, flow);
 	else if (!BELONGS_TO(mapping, p, SOURCE))
 		return;
-	else if (can_stay(site, p, mapping->link, mapping->choices))
+	else if (can_stay(p, mapping->link, mapping->choices))
 		mapping->last_seen = p->now;
 	else
 		*mapping = mapping_for(p, flow);
@@ -45,11 +71,10 @@ __noinline enum outcome place_datagram_flow(const struct packet *p, struct flow 
 	mapping = own_mapping(config, p, p->key.wan_port);
 	/* A flow that our side opened has no caller, though a late reply may look like one. */
 	caller = flow->choices ? 0 : called_on(p) & allowed_by(rule);
-	if (caller && can_stay(config, p, one_of(caller, 0), 0)) {
+	if (caller && can_stay(p, one_of(caller, 0), 0)) {
 		link = caller;
 		choices = 0;
-	} else if (mapping && can_stay(config, p, mapping->link, mapping->choices | rule->links) &&
-		   contains(allowed_by(rule), mapping->link)) {
+	} else if (mapping && may_follow_socket(config, p, rule, mapping)) {
 		link = 1 << bounded(mapping->link, MAX_LINKS);
 		choices = (mapping->choices | rule->links) & allowed_by(rule);
 		/* The socket's link is no reason to move the pair's connections. */
@@ -102,7 +127,7 @@ __noinline enum outcome track_outbound_datagram(struct __sk_buff *skb, struct pa
 	if (!p || !flow || !config)
 		return IMPOSSIBLE;
 	keep_flow(config, p, flow);
-	must_move = is_stranded(config, flow, p->family) || !can_stay(config, p, flow->link, flow->choices);
+	must_move = is_stranded(config, flow, p->family) || !can_stay(p, flow->link, flow->choices);
 	/* A reply may have set `last_seen`, and keeps no mapping alive. */
 	if (!must_move && flow->last_seen == p->now && (flow->state != ESTABLISHED || !needs_mapping(p)))
 		return NEXT;

@@ -6,9 +6,10 @@
  */
 #pragma once
 
-#include "choice/affinity.h"
+#include "choice/calls.h"
+#include "choice/distrust.h"
+#include "choice/grades.h"
 #include "choice/liveness.h"
-#include "choice/resolvers.h"
 #include "choice/rules.h"
 
 static __always_inline bool is_raced(enum algorithm algorithm)
@@ -26,6 +27,17 @@ static __always_inline __u32 allowed_by(const struct rule *rule)
 	return rule->falls_back ? ALL_LINKS : rule->links;
 }
 
+static __always_inline bool names_links(const struct rule *rule)
+{
+	return rule->links != ALL_LINKS;
+}
+
+/* The operator has put its links in order, which no other rule's flow may overturn. */
+static __always_inline bool follows_own_order(const struct rule *rule)
+{
+	return names_links(rule) && rule->algorithm == FAILOVER;
+}
+
 /* Every link that the flow may use at all. A draining one is the last resort. */
 static __always_inline __u32 permitted_links(struct site *site, const struct packet *p, const struct rule *rule)
 {
@@ -34,8 +46,8 @@ static __always_inline __u32 permitted_links(struct site *site, const struct pac
 	return links & ~site->shunned[bounded(p->family, 2)] ?: links;
 }
 
-/* Those of `links` that no other among them is ahead of. `ahead` has a set for each link. */
-static __always_inline __u32 foremost(const link_set ahead[MAX_LINKS], __u32 links)
+/* The links that one of `links` is ahead of. `ahead` has a set for each link. */
+static __always_inline __u32 behind(const link_set ahead[MAX_LINKS], __u32 links)
 {
 	const __u64 ones = 0x0101010101010101;
 	__u64 sets = 0;
@@ -45,13 +57,13 @@ static __always_inline __u32 foremost(const link_set ahead[MAX_LINKS], __u32 lin
 	/* All eight at once: the top bit of each byte that is not empty, and then those bits in a row. */
 	sets &= links * ones;
 	sets = (((sets & 0x7f * ones) + 0x7f * ones) | sets) >> 7 & ones;
-	return links & ~(sets * 0x8040201008040201 >> 56);
+	return sets * 0x8040201008040201 >> 56;
 }
 
-/* Those of `links` that no working one among them outranks. */
-static __always_inline __u32 top_tier(struct site *site, __u32 links, __u32 family)
+/* Those of `links` that no `working` one among them outranks. */
+static __always_inline __u32 top_tier(struct site *site, __u32 links, __u32 working, __u32 family)
 {
-	return foremost(site->outranking[bounded(family, 2)], links);
+	return links & ~behind(site->outranking[bounded(family, 2)], links & working);
 }
 
 /* A link believed dead races too, as it costs one SYN and shows at once when the link returns. */
@@ -64,10 +76,10 @@ __noinline int racing_links(const struct packet *p)
 	if (!config || !rule)
 		return 0;
 	links = permitted_links(config, p, rule);
-	healthy = links & healthy_links(config, p->family);
+	healthy = links & working_links(config, p);
 	if (healthy & rule->links || !healthy)
 		links = links & rule->links ?: links;
-	links = top_tier(config, links, p->family);
+	links = top_tier(config, links, healthy, p->family);
 	/* Without the agent, nothing would ever let a benched link back in. */
 	if (p->has_agent)
 		links = links & ~config->benched[bounded(p->family, 2)] ?: links;
@@ -130,10 +142,10 @@ __noinline int pick_link(const struct packet *p, __u32 links)
 	return 1 << draw_link(&shares, links, ticket);
 }
 
-/* The links among which one is picked: the healthy ones, if there are any. */
-static __always_inline __u32 best_of(struct site *site, __u32 links, __u32 family)
+/* The links among which one is picked: those that work, or else are alive, if there are any. */
+static __always_inline __u32 best_of(struct site *site, __u32 links, const struct packet *p)
 {
-	return links & healthy_links(site, family) ?: links;
+	return links & working_links(site, p) ?: links & healthy_links(site, p->family) ?: links;
 }
 
 /* For when the agent is away, and the races are the only news of which link works. */
@@ -172,15 +184,25 @@ struct shortlist {
 static __always_inline struct shortlist shortlist_for(const struct packet *p, struct site *config,
 						      const struct rule *rule)
 {
-	__u32 links = best_of(config, racing_links(p), p->family), remembered = 0, winner, preferred;
+	__u32 links = best_of(config, racing_links(p), p), remembered = 0, best, winner, preferred;
+	enum service service = service_of(p->protocol, p->port[DESTINATION]);
+	enum basis basis;
 
 	if (!links)
 		return (struct shortlist){ BASIS_NO_LINK, 0 };
-	/* A head start means nothing to an algorithm that has no race. UDP but DNS follows TCP all the same. */
-	if (rule->affinity != SOFT || (p->kind == KIND_UDP && p->port[DESTINATION] != DNS_PORT) ||
-	    (p->kind == KIND_TCP && is_raced(rule->algorithm)))
-		remembered = links & recall_link(p, rule->affinity);
+	links = links & ~config->distrust.lying ?: links;
+	best = p->has_agent && is_raced(rule->algorithm) ? (__u32)best_graded(p, links & ~config->demoted ?: links) : links;
 	winner = p->has_agent ? 0 : last_winner_for(p);
+	if (rule->affinity == SOFT && service <= SERVICE_UDP && !follows_own_order(rule))
+		remembered = links & recall_call(p);
+	if (remembered && (!winner || !all_seem_dead(remembered, p->family)))
+		return (struct shortlist){ BASIS_CALL, remembered };
+	/* A head start means nothing to an algorithm that has no race. UDP but DNS follows TCP all the same. */
+	if (rule->affinity != SOFT || (service == SERVICE_UDP && !follows_own_order(rule)) ||
+	    (service == SERVICE_TCP && is_raced(rule->algorithm)))
+		remembered = links & recall_link(p, rule->affinity);
+	if (rule->affinity == SOFT && remembered & ~best)
+		remembered &= recall_recent_link(p) & ~poor_links(p->family);
 	if (remembered && (!winner || !all_seem_dead(remembered, p->family)))
 		return (struct shortlist){ BASIS_AFFINITY, remembered };
 	if (winner)
@@ -190,10 +212,11 @@ static __always_inline struct shortlist shortlist_for(const struct packet *p, st
 	if (!is_raced(rule->algorithm))
 		return (struct shortlist){ BASIS_DRAW, links };
 	preferred = bounded(config->preferred[bounded(p->family, 2)], MAX_LINKS);
-	links = links & p->owner.links ?: links;
-	if (contains(links, preferred))
-		return (struct shortlist){ BASIS_PREFERRED, 1 << preferred };
-	return (struct shortlist){ BASIS_PREFERRED, first_in_order(p, links & ~config->demoted ?: links) };
+	basis = best == links ? BASIS_PREFERRED : BASIS_MEASURED;
+	best = best & p->owner.links ?: best;
+	if (contains(best, preferred))
+		return (struct shortlist){ basis, 1 << preferred };
+	return (struct shortlist){ basis, first_in_order(p, best & ~config->demoted ?: best) };
 }
 
 /* The link for traffic that is not raced, if there is any. */
@@ -219,7 +242,7 @@ static __always_inline __u32 entrants_for(const struct packet *syn, __u32 may_co
 	if (!config || !rule)
 		return 0;
 	links = may_copy ? racing_links(syn) : 0;
-	dead = links & ~healthy_links(config, syn->family);
+	dead = links & ~working_links(config, syn);
 	if (may_copy && is_raced(rule->algorithm)) {
 		if (!has_strict_affinity(rule))
 			return links;
@@ -228,6 +251,13 @@ static __always_inline __u32 entrants_for(const struct packet *syn, __u32 may_co
 	}
 	link = single_link(syn);
 	return link ? link | dead : 0;
+}
+
+/* Its client had better try the other family. A flow that must not be probed for is its link's only test. */
+static __always_inline bool has_lost_family(struct site *site, const struct packet *syn, const struct rule *rule)
+{
+	return syn->has_agent && contains(site->distrust.lost_families, syn->family) &&
+	       (rule->falls_back || !permitted_links(site, syn, rule));
 }
 
 /* Gives a flow, which may have its link already, what it needs to know of its rule. */

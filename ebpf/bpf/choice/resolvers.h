@@ -17,7 +17,7 @@ static __always_inline bool is_dns_stream(const struct packet *p, const enum end
 	return p->kind == KIND_TCP && (p->port[server] == DNS_PORT || p->port[server] == DNS_OVER_TLS_PORT);
 }
 
-/* For an outbound packet. */
+/* These two are for an outbound packet. */
 static __always_inline __u32 links_to_resolver(const struct packet *p)
 {
 	struct address server = p->address[DESTINATION];
@@ -28,6 +28,15 @@ static __always_inline __u32 links_to_resolver(const struct packet *p)
 	if (known->served && is_within(ANSWER_FRESH_SECONDS, known->last_seen, p->now))
 		return known->served;
 	return known->served | ~known->tried;
+}
+
+/* The links on which it has been asked, and has not served us. */
+static __always_inline __u32 strangers_to_resolver(const struct packet *p)
+{
+	struct address server = p->address[DESTINATION];
+	struct resolver *known = bpf_map_lookup_elem(&resolvers, &server);
+
+	return known ? known->tried & ~known->served : 0;
 }
 
 /* The rest are for inbound packets. Two CPUs may undo each other's news, which the next answer repeats. */

@@ -13,7 +13,7 @@ static __always_inline const struct port *entry_port(struct site *site, __u32 li
 	return direction == OUTBOUND ? lan_at(site, lan) : &link_at(site, link)->port;
 }
 
-static __always_inline bool may_be_fast(struct site *site, const struct flow *flow, __u8 protocol,
+static __always_inline bool may_be_fast(struct site *site, const struct flow_key *key, const struct flow *flow,
 					__u32 family, enum direction direction)
 {
 	if (!flow->offloaded || flow->state != ESTABLISHED || flow->lan == NO_LAN || is_exempt(site, flow) ||
@@ -24,7 +24,9 @@ static __always_inline bool may_be_fast(struct site *site, const struct flow *fl
 	if (contains(site->asking_conntrack, flow->link))
 		return false;
 	/* UDP can leave a sick link, which is the kernel's path's job. TCP has to stay. */
-	return contains(protocol == IPPROTO_TCP ? usable_links(site, family) : healthy_links(site, family),
+	if (key->protocol == IPPROTO_TCP)
+		return contains(usable_links(site, family), flow->link);
+	return contains(healthy_but(site, failing_at(site, service_of(IPPROTO_UDP, key->remote_port), family), family),
 			flow->link);
 }
 
@@ -115,7 +117,7 @@ static __always_inline struct flow *consult_flow(struct query *query, struct act
 	state_word = state_word_of(flow);
 	if (flow->resources & CACHE_SLOT << direction && take_from(flow, CACHE_SLOT << direction))
 		free_slots(query->hash, flow, direction);
-	if (!may_be_fast(config, flow, query->key.protocol, family, direction) ||
+	if (!may_be_fast(config, &query->key, flow, family, direction) ||
 	    entry_port(config, flow->link, flow->lan, direction)->ifindex != query->ifindex)
 		return NULL;
 	if (query->key.protocol == IPPROTO_TCP)
@@ -161,7 +163,7 @@ static __always_inline struct meter find_action(struct site *site, const struct 
 						const enum direction direction)
 {
 	const enum end local = direction == OUTBOUND ? SOURCE : DESTINATION;
-	struct segment segment = { p->seq, p->ack, direction,
+	struct segment segment = { p->seq + p->length - p->headers, p->ack, direction,
 				   p->headers > ip_header_size(family) + PLAIN_TCP_HEADER };
 	struct flow_key key = KEY_OF(p, local);
 	__u64 hash = cache_hash(site, &key, &p->address[SOURCE], family, direction);

@@ -26,10 +26,9 @@ static __always_inline bool find_fast_route(struct route *route, struct action *
 {
 	struct learned *facts = only_entry(&learned);
 	struct site *config = only_entry(&site);
-	struct hop *hop;
+	bool is_tcp = p->protocol == IPPROTO_TCP;
 
-	if (!config || !facts || p->ttl <= 1 ||
-	    (p->protocol == IPPROTO_TCP && (p->tcp_flags & (FIN | SYN | RST | ACK)) != ACK))
+	if (!config || !facts || p->ttl <= 1 || (is_tcp && (p->tcp_flags & (FIN | SYN | RST | ACK)) != ACK))
 		return false;
 	/* Each query is raced, which takes reading it. */
 	if (p->port[direction == OUTBOUND ? DESTINATION : SOURCE] == DNS_PORT && p->may_be_dns &&
@@ -42,19 +41,20 @@ static __always_inline bool find_fast_route(struct route *route, struct action *
 	route->exit = entry_port(config, action->link, action->lan, !direction);
 	if (route->entry->ifindex != ifindex)
 		return false;
-	hop = hop_at(facts, action->link, family);
 	if (direction == OUTBOUND) {
+		struct hop *hop = hop_at(facts, action->link, family);
+
 		if (route->exit->has_ethernet && !hop_is_fresh(config, hop, now_jiffies()))
 			return false;
 		if (p->length > p->headers)
-			stamp(&hop->asked_at, now_jiffies());
+			note_asked(action->link, family, SERVICE_TCP, is_tcp ? NULL : &p->address[DESTINATION]);
 		route->next_mac = hop->mac;
 		route->mtu = config->route_mtu[family];
 		return true;
 	}
 	if (!is_flows_address(config, action, &p->address[DESTINATION], family))
 		return false;
-	stamp(&hop->heard_at, now_jiffies());
+	note_heard(action->link, family, is_tcp ? SERVICE_TCP : SERVICE_UDP);
 	route->next_mac = action->lan_mac;
 	route->mtu = route->exit->mtu;
 	return true;

@@ -15,6 +15,8 @@ static __always_inline struct shortlist explain_links(const struct packet *p, st
 
 	if (p->owner.is_link_address)
 		return (struct shortlist){ BASIS_OWN_ADDRESS, p->owner.links };
+	if (p->kind == KIND_TCP && has_lost_family(site, p, rule))
+		return (struct shortlist){ BASIS_LOST_FAMILY, 0 };
 	if (!is_several(eligible))
 		return (struct shortlist){ eligible ? BASIS_ONLY_LINK : BASIS_NO_LINK, eligible };
 	if (p->kind == KIND_TCP && is_raced(rule->algorithm)) {
@@ -48,7 +50,7 @@ __noinline int explain_choice(const struct packet *p, struct link_choice *choice
 		choice->basis = by_bond == REDIRECT ? BASIS_BOND : BASIS_CONFINED_TO_BOND;
 		return 0;
 	}
-	choice->eligible = best_of(config, racing_links(p), p->family);
+	choice->eligible = best_of(config, racing_links(p), p);
 	choice->remembered = recall_link(p, rule->affinity);
 	list = explain_links(p, config, rule, choice->eligible);
 	choice->basis = list.basis;

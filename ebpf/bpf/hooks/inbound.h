@@ -19,7 +19,7 @@ static __always_inline bool is_received_by(struct site *site, const struct flow 
 }
 
 /* The packet is the router's, a port forward's, or for a public address on the LAN. */
-__noinline enum outcome leave_to_kernel(const struct packet *p)
+__noinline enum outcome leave_to_kernel(struct __sk_buff *skb, const struct packet *p)
 {
 	struct site *config = only_entry(&site);
 
@@ -28,9 +28,9 @@ __noinline enum outcome leave_to_kernel(const struct packet *p)
 	/* An earlier datagram's fate must not be applied to this one's later fragments. */
 	if (p->fragmented)
 		remember_fragment(p, INBOUND, &p->address[DESTINATION], p->link);
-	if (p->kind == KIND_ECHO_REPLY && is_source_of(&p->address[DESTINATION], p->link, p->family) &&
+	if (p->port[DESTINATION] == PROBE_ID && is_source_of(&p->address[DESTINATION], p->link, p->family) &&
 	    take_probe_answer(p))
-		return DROPPED + PROBE_ANSWER;
+		return answer_with_reset(skb, p, INBOUND, PROBE_ANSWER);
 	if (p->kind == KIND_UDP &&
 	    same_address(&p->address[DESTINATION], &uplink_at(config, p->link, p->family)->address))
 		remember_caller(p);
@@ -43,7 +43,7 @@ static __always_inline enum outcome check_reply(struct site *site, const struct 
 {
 	/* A modem that has lost its line may send RSTs of its own. */
 	if (flow->path != UNSTEERED && !(p->tcp_flags & RST))
-		note_heard(p->link, p->family);
+		note_heard(p->link, p->family, service_of(p->protocol, p->port[SOURCE]));
 	if (p->kind != KIND_TCP)
 		return NEXT;
 	if (has_flags(p, SYN | ACK, SYN | ACK) && !acknowledges_syn(flow, p))
@@ -62,13 +62,13 @@ static __always_inline enum outcome receive_by_flow(struct __sk_buff *skb, struc
 	p->key = KEY_OF(p, DESTINATION);
 	flow = p->kind == KIND_ECHO_REQUEST ? NULL : flow_at(site, p);
 	if (!flow)
-		return leave_to_kernel(p);
+		return leave_to_kernel(skb, p);
 	if (p->kind == KIND_TCP && has_entered(site, &flow->race, flow, p, destination))
 		TRY(judge_segment(skb, p, flow));
 	else if (may_answer_race(p, flow))
 		TRY(judge_datagram(skb, p, flow));
 	if (!p->elected && !is_received_by(site, flow, p, destination))
-		return leave_to_kernel(p);
+		return leave_to_kernel(skb, p);
 	needs_fin = is_reset_unknown_to_conntrack(p, flow, INBOUND);
 	if (!p->elected)
 		TRY(check_reply(site, p, flow));
@@ -104,7 +104,7 @@ __noinline enum outcome receive_icmp_error(struct __sk_buff *skb, struct packet 
 	p->key = KEY_OF(quote, SOURCE);
 	flow = flow_at(config, p);
 	if (!flow)
-		return PASS;
+		return take_probe_error(p, quote) ? DROPPED + PROBE_ANSWER : PASS;
 	if (quote->kind == KIND_TCP && has_entered(config, &flow->race, flow, p, &quote->address[SOURCE]))
 		TRY(judge_syn_error(skb, config, p, quote, flow));
 	else if (may_answer_race(p, flow))

@@ -116,6 +116,13 @@ static __always_inline bool is_syn(const struct packet *p)
 	return has_flags(p, SYN | ACK, SYN);
 }
 
+static __always_inline enum service service_of(__u8 protocol, __u16 remote_port)
+{
+	if (protocol == IPPROTO_UDP)
+		return remote_port == DNS_PORT ? SERVICE_DNS : SERVICE_UDP;
+	return protocol == IPPROTO_TCP ? SERVICE_TCP : SERVICE_OTHER;
+}
+
 static __always_inline bool is_direct(const struct packet *p)
 {
 	return p->link == FROM_LAN;

@@ -65,6 +65,10 @@ static __always_inline bool store_reset(struct __sk_buff *skb, const struct pack
 		.doff = 5,
 		.rst = 1,
 	};
+	if (is_syn(p)) {
+		tcp->ack_seq = bpf_htonl(p->seq + 1);
+		tcp->ack = 1;
+	}
 	header_sum = fold32(sum_words(tcp, sizeof(*tcp)));
 	/* In two steps, because a checksum that the NIC is to finish takes only the first. */
 	return !bpf_l4_csum_replace(skb, p->checksum_at, 0,
@@ -90,13 +94,13 @@ static __always_inline bool swap_macs(struct __sk_buff *skb)
 __noinline enum outcome answer_with_reset(struct __sk_buff *skb, const struct packet *p,
 					  __u32 direction, enum reason reason)
 {
-	if (!p || !has_flags(p, ACK | RST, ACK) || p->fragmented ||
+	if (!p || !(is_syn(p) || has_flags(p, ACK | RST, ACK)) || p->fragmented ||
 	    p->transport_at != p->ip_at + ip_header_size(p->family) ||
 	    bpf_skb_change_tail(skb, p->transport_at + sizeof(struct tcphdr), 0) ||
 	    (p->ip_at && !swap_macs(skb)) ||
 	    !(p->family == IPV6 ? store_reset(skb, p, IPV6) : store_reset(skb, p, IPV4)))
 		return DROPPED + reason;
-	if (direction == INBOUND)
+	if (reason != PROBE_ANSWER && direction == INBOUND)
 		TALLY(resets_sent[bounded(p->link, MAX_LINKS)]);
 	skb->tc_index = NOTE_DONE;
 	/* What has passed the firewall gets its answer through the firewall, so conntrack sees the end. */

@@ -38,11 +38,10 @@ __noinline int datagram_entrants(const struct packet *p, __u32 protocol)
 	 * dead link in the middle of its handshake. Only the agent keeps this knowledge fresh.
 	 */
 	if (protocol == RACED_QUIC || p->has_agent)
-		links = best_of(config, links, p->family);
-	if (rule->algorithm == ADAPTIVE)
-		links = links & ~config->demoted ?: links;
+		links = best_of(config, links, p);
+	links = links & ~(rule->algorithm == ADAPTIVE ? config->demoted : config->distrust.lying) ?: links;
 	/* No datagram is held for a head start. */
-	links = foremost(config->less_handicapped, links);
+	links &= ~behind(config->less_handicapped, links);
 	/* Without the agent, a link that was left out may be the only one that works. */
 	winner = protocol == RACED_QUIC && !p->has_agent ? last_winner_for(p) : 0;
 	return winner & ~links ? 0 : links;
@@ -64,7 +63,7 @@ static __always_inline struct race new_datagram_race(struct site *site, const st
 	if (is_several(entrants))
 		TALLY(datagram_races[protocol]);
 	else
-		note_asked(one_of(entrants, 0), p->family);
+		note_asked(one_of(entrants, 0), p->family, protocol == RACED_DNS ? SERVICE_DNS : SERVICE_UDP, NULL);
 	return race;
 }
 
@@ -80,6 +79,6 @@ static __always_inline bool wins(struct race *race, const struct packet *p,
 	if (is_several(race->entrants))
 		TALLY(datagram_wins[protocol][link]);
 	else
-		note_heard(link, p->family);
+		note_heard(link, p->family, protocol == RACED_DNS ? SERVICE_DNS : SERVICE_UDP);
 	return true;
 }

@@ -43,14 +43,16 @@ static __always_inline struct race *race_of_query(const struct packet *p, struct
 __noinline int note_query(__u32 links, __u32 family)
 {
 	struct learned *facts = only_entry(&learned);
+	struct activity *all = only_entry(&activity);
 	struct site *config = only_entry(&site);
 	__u32 jiffies = now_jiffies(), shortest = ~0;
 
-	for (__u32 link = 0; facts && link < MAX_LINKS; link++) {
+	for (__u32 link = 0; facts && all && link < MAX_LINKS; link++) {
 		struct hop *hop = hop_at(facts, link, family);
 
 		if (!contains(links, link))
 			continue;
+		stamp(&activity_at(all, link, family)->asked_at[SERVICE_DNS], jiffies);
 		if (!hop->owes_answer || jiffies - hop->heard_at <= jiffies - hop->queried_at) {
 			hop->queried_at = jiffies;
 			hop->owes_answer = true;
@@ -65,22 +67,39 @@ __noinline int note_query(__u32 links, __u32 family)
 static __always_inline void note_answer(const struct packet *p)
 {
 	struct learned *facts = only_entry(&learned);
+	struct activity *all = only_entry(&activity);
 
-	if (facts)
-		hop_at(facts, p->link, p->family)->owes_answer = false;
+	if (!facts || !all)
+		return;
+	hop_at(facts, p->link, p->family)->owes_answer = false;
+	stamp(&activity_at(all, p->link, p->family)->heard_at[SERVICE_DNS], now_jiffies());
+}
+
+static __always_inline void report_lookup(struct __sk_buff *skb, const struct packet *p, const struct flow *flow)
+{
+	struct event *event = flow->reported && !p->fragmented ? flow_event(LOOKED_UP, &p->key, flow, p->link) : NULL;
+
+	if (!event)
+		return;
+	event->ttl = p->ttl;
+	publish_with_frame(skb, p);
 }
 
 /*
  * A connection starts with a query. If only dead links got those, no SYN would ever follow to find
  * the link that works, so queries that are ignored go on to every link that their rule permits.
  */
-static __always_inline __u32 query_entrants(struct site *site, const struct packet *p, __u32 own_link)
+static __always_inline __u32 query_entrants(struct site *site, const struct packet *p, const struct flow *flow)
 {
+	__u32 own_link = 1 << bounded(flow->link, MAX_LINKS);
 	__u32 links = datagram_entrants(p, RACED_DNS) ?: own_link;
 	const struct rule *rule;
 
 	if (note_query(links, p->family) && (rule = rule_of(p)))
 		links |= permitted_links(site, p, rule);
+	/* Only its answers can show that a link has stopped intercepting. */
+	if (flow->reported && failing_at(site, SERVICE_DNS, p->family))
+		links |= racing_links(p) & failing_links(p);
 	return unless_only(links, own_link);
 }
 
@@ -119,7 +138,7 @@ __noinline enum outcome race_query(struct __sk_buff *skb, struct packet *p, stru
 	if (read_plain_query(skb, p, &query) && is_enabled(config, RACED_DNS)) {
 		find_rule(skb, p);
 		find_owner(p);
-		entrants = query_entrants(config, p, 1 << bounded(flow->link, MAX_LINKS));
+		entrants = query_entrants(config, p, flow);
 	}
 	race = race_of_query(p, flow, query.header.id);
 	if (race && awaits_answers(race)) {
@@ -141,13 +160,15 @@ __noinline enum outcome race_query(struct __sk_buff *skb, struct packet *p, stru
 }
 
 /* A query that was not raced went on its flow's link alone. */
-static __always_inline enum outcome pass_unraced_answer(const struct packet *p, const struct flow *flow,
-							const struct dns_header *answer)
+static __always_inline enum outcome pass_unraced_answer(struct __sk_buff *skb, const struct packet *p,
+							const struct flow *flow, const struct dns_header *answer)
 {
 	__u32 link = 1 << bounded(flow->link, MAX_LINKS);
 
-	if (p->link == flow->link && !is_dns_refusal(answer))
-		note_resolver_answer(p, link, link, 0);
+	if (p->link != flow->link || is_dns_refusal(answer))
+		return NEXT;
+	note_resolver_answer(p, link, link, 0);
+	report_lookup(skb, p, flow);
 	return NEXT;
 }
 
@@ -171,13 +192,18 @@ __noinline enum outcome judge_dns_answer(struct __sk_buff *skb, struct packet *p
 		return NEXT;
 	race = race_of_query(p, flow, answer.header.id);
 	if (!race || !has_entered(config, race, flow, p, &p->address[DESTINATION]))
-		return pass_unraced_answer(p, flow, &answer.header);
+		return pass_unraced_answer(skb, p, flow, &answer.header);
 	/* A refusal need not repeat the question. */
 	if (answer.header.questions && (!read_question(skb, p, &answer) || subject_of(&answer) != race->subject))
 		return NEXT;
 	note_answer(p);
 	if (is_dns_refusal(&answer.header))
 		return learn_from(p, race, judge_refusal(skb, p, flow, race));
+	report_lookup(skb, p, flow);
+	if (is_disbelieved(config, race, p, failing_at(config, SERVICE_DNS, p->family))) {
+		record(race, HAS_REFUSED, p);
+		return DROPPED + LOST_RACE;
+	}
 	/* The winner's later answers pass, so that a forged first one cannot shut out the true one. */
 	p->elected = wins(race, p, RACED_DNS) || race->winner == p->link;
 	return learn_from(p, race, p->elected ? NEXT : DROPPED + LOST_RACE);

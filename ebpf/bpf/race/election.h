@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "choice/distrust.h"
 #include "choice/liveness.h"
 #include "table/flows.h"
 
@@ -17,7 +18,7 @@ static __always_inline struct race new_race(struct site *site, const struct pack
 		.winner = NO_WINNER,
 		.entrants = entrants,
 		.owners = p->owner.links,
-		.picked = entrants & healthy_links(site, p->family),
+		.picked = entrants & working_links(site, p),
 	};
 }
 
@@ -54,7 +55,8 @@ static __always_inline bool elect(struct race *race, __u32 winner)
 /* The links worth waiting for: those that work, and have not refused. */
 static __always_inline __u32 contenders_of(struct site *site, const struct race *race, __u32 family)
 {
-	return race->entrants & healthy_links(site, family) & ~links_that(race, HAS_REFUSED);
+	return race->entrants & healthy_but(site, failing_at(site, SERVICE_TCP, family), family) &
+	       ~links_that(race, HAS_REFUSED);
 }
 
 /*
@@ -80,7 +82,7 @@ __noinline enum outcome judge_refusal(struct __sk_buff *skb, struct packet *p, c
 	event = flow_event(is_tcp ? REFUSED : DATAGRAM_REFUSED, &p->key, flow, p->link);
 	/* A SYN-ACK that is being held has won against a refusal already. */
 	if (race->winner != NO_WINNER || links_that(race, ANSWERED) & ~refused) {
-		if (flow->reported && earlier != refused)
+		if (is_tcp && flow->reported && earlier != refused)
 			publish(event);
 		return DROPPED + LOST_RACE;
 	}
@@ -92,7 +94,7 @@ __noinline enum outcome judge_refusal(struct __sk_buff *skb, struct packet *p, c
 	if (!elect(race, ALL_REFUSED))
 		return DROPPED + LOST_RACE;
 	/* A bandit must hear that its pick has failed. */
-	if (config->measuring && flow->reported)
+	if (is_tcp && config->measuring && flow->reported)
 		publish(event);
 	p->elected = true;
 	return NEXT;

@@ -21,7 +21,7 @@ __noinline int may_race_quic(struct __sk_buff *skb, const struct packet *p)
 	if (!config || !rule || p->kind != KIND_UDP || !needs_mapping(p) ||
 	    !has_only_initials(skb, p, &reading))
 		return false;
-	if (recall_link(p, rule->affinity) & best_of(config, racing_links(p), p->family))
+	if ((recall_link(p, rule->affinity) | recall_call(p)) & best_of(config, racing_links(p), p))
 		return false;
 	return unless_only(datagram_entrants(p, RACED_QUIC), single_link(p)) != 0;
 }

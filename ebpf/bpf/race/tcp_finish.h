@@ -2,8 +2,6 @@
 /* The second half of a TCP race: elect the first SYN-ACK, and deal with the other answers. */
 #pragma once
 
-#include "choice/affinity.h"
-#include "choice/resolvers.h"
 #include "packet/reset.h"
 #include "race/head_start.h"
 #include "table/tcp_state.h"
@@ -19,7 +17,7 @@ static __always_inline void award_flow(struct site *site, const struct packet *s
 	flow->last_seen = syn_ack->now;
 	flow->state = OPENING;
 	update_affinity(site, syn_ack, flow, remembered);
-	if (flow->reported && !publish(answer_event(WON, syn_ack, flow, is_first)))
+	if (flow->reported && !publish(count_placement(answer_event(WON, syn_ack, flow, is_first))))
 		flow->reported = false;
 	widen_choices(flow);
 	if (previous_layout)
@@ -37,30 +35,34 @@ __noinline enum outcome stand_for_election(struct __sk_buff *skb, struct packet 
 {
 	struct site *config = only_entry(&site);
 	struct remembered_link *remembered;
-	__u32 favourite;
+	__u32 favourite, call = 0;
 
 	if (!p || !flow || !config)
 		return IMPOSSIBLE;
 	remembered = remembered_for(p, flow);
-	favourite = link_if_fresh(config, remembered, p->now);
-	if (is_first && p->has_agent && must_wait(config, p, flow, favourite))
-		TRY(hold_answer(skb, p, flow, favourite));
+	if (remembered && remembered->has_call && flow->affinity == SOFT)
+		call = link_of_call(config, find_call(&flow->lan_address, &p->address[SOURCE]), p, p->port[SOURCE]);
+	favourite = call ?: link_if_fresh(config, remembered, p->now);
+	if (is_first && p->has_agent && must_wait(config, p, flow, favourite, call || flow->affinity != SOFT))
+		TRY(hold_answer(skb, p, flow, favourite, call ? BY_PAIR : flow->affinity));
 	p->elected = elect(&flow->race, p->link);
 	if (p->elected)
 		award_flow(config, p, flow, remembered, is_first);
 	return NEXT;
 }
 
-static __always_inline enum outcome judge_syn_ack(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+static __always_inline enum outcome judge_syn_ack(struct __sk_buff *skb, struct site *site, struct packet *p,
+						  struct flow *flow)
 {
-	bool is_first;
+	bool is_first, is_lie = is_disbelieved(site, &flow->race, p, site->distrust.lying | site->distrust.doubted);
 
 	if (!acknowledges_syn(flow, p))
 		return DROPPED + BAD_SEQUENCE;
 	if (flow->path != UNSTEERED)
-		note_heard(p->link, p->family);
-	is_first = !contains(record(&flow->race, ANSWERED, p), p->link);
-	if (flow->race.winner == NO_WINNER)
+		note_heard(p->link, p->family, SERVICE_TCP);
+	/* A lie counts as a refusal, so that the server's own can still reach the client. */
+	is_first = !contains(record(&flow->race, is_lie ? HAS_REFUSED : ANSWERED, p), p->link);
+	if (flow->race.winner == NO_WINNER && !is_lie)
 		TRY(stand_for_election(skb, p, flow, is_first));
 	if (flow->race.winner == p->link)
 		return flow->state == RACING ? DROPPED + UNDECIDED : NEXT;
@@ -121,7 +123,7 @@ __noinline enum outcome judge_segment(struct __sk_buff *skb, struct packet *p, s
 	if (!p || !flow || !config)
 		return IMPOSSIBLE;
 	if (has_flags(p, SYN | ACK, SYN | ACK))
-		return judge_syn_ack(skb, p, flow);
+		return judge_syn_ack(skb, config, p, flow);
 	if (is_dns_stream(p, SOURCE) && flow->race.winner == p->link && hangs_up(p, flow))
 		note_resolver_hang_up(p);
 	if (flow->race.winner == p->link || (flow->state != RACING && flow->link == p->link))

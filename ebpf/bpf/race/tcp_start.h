@@ -4,6 +4,7 @@
 
 #include "choice/links.h"
 #include "forward/deliver.h"
+#include "packet/reset.h"
 #include "race/election.h"
 #include "race/sampling.h"
 #include "table/ports.h"
@@ -25,12 +26,17 @@ static __always_inline bool repeats_syn(struct site *site, const struct packet *
  * The links that may join a race which nothing has answered. A standby tier does so only if the
  * better links are silent altogether, and not merely toward this destination.
  */
-static __noinline __u32 newcomers_for(struct site *site, const struct packet *syn, __u32 entrants)
+static __noinline __u32 newcomers_for(struct site *site, const struct packet *syn, const struct race *race)
 {
 	const struct rule *rule = rule_of(syn);
-	__u32 links = rule ? permitted_links(site, syn, rule) : 0, in_use = top_tier(site, links, syn->family);
+	__u32 working = working_links(site, syn), links, in_use;
 
-	return all_are_silent(entrants | in_use, syn->family, false) ? links : in_use;
+	/* Slow is not dead. */
+	if (!rule || age_us(race) < (__u32)patience_us(race->entrants & working, syn->family, names_links(rule)))
+		return 0;
+	links = permitted_links(site, syn, rule);
+	in_use = top_tier(site, links, working, syn->family);
+	return all_are_silent(race->entrants | in_use, syn->family, false) ? links : in_use;
 }
 
 __noinline enum outcome repeat_syn(struct __sk_buff *skb, struct packet *syn, struct flow *flow,
@@ -48,7 +54,7 @@ __noinline enum outcome repeat_syn(struct __sk_buff *skb, struct packet *syn, st
 		return leave_by_own_link(config, syn, flow);
 	/* Nothing has answered, so any link may join, unless data has gone out on one link. */
 	if (may_copy && !is_bound(syn) && !flow->syn_payload)
-		flow->race.entrants |= newcomers_for(config, syn, flow->race.entrants);
+		flow->race.entrants |= newcomers_for(config, syn, &flow->race);
 	if (!may_copy && is_several(flow->race.entrants))
 		return DROPPED + UNDECIDED;
 	return leave_by(syn, flow->race.entrants, flow->race.owners);
@@ -58,7 +64,7 @@ __noinline enum outcome repeat_syn(struct __sk_buff *skb, struct packet *syn, st
 __noinline enum outcome draft_race(struct __sk_buff *skb, const struct packet *syn, __u32 may_copy)
 {
 	struct site *config = only_entry(&site);
-	__u32 entrants, started_us = now_us();
+	__u32 entrants, trial, started_us = now_us();
 	struct flow *flow;
 
 	if (!syn || !config || !(flow = draft_flow(skb, config, syn, RACING)))
@@ -69,10 +75,13 @@ __noinline enum outcome draft_race(struct __sk_buff *skb, const struct packet *s
 	flow->reported = syn->has_agent && may_report(config, started_us);
 	/* The reported races show when a dead link returns, and only the agent can reset a silent one. */
 	if (syn->has_agent && !flow->reported)
-		entrants = best_of(config, entrants, syn->family);
-	flow->race = new_race(config, syn, entrants, started_us);
+		entrants = best_of(config, entrants, syn);
+	trial = flow->reported && is_several(entrants) ? claim_trial(config, entrants) : 0;
+	flow->race = new_race(config, syn, trial ?: entrants, started_us);
 	if (!is_bound(syn))
 		follow_rule(flow, syn);
+	if (trial)
+		flow->affinity = BY_FLOW;
 	flow->client_isn = flow->client_seq = flow->server_ack = syn->seq;
 	/* A fragment does not show how much data follows. */
 	flow->syn_payload = syn->fragmented ? 0xffff : syn->payload;
@@ -81,12 +90,26 @@ __noinline enum outcome draft_race(struct __sk_buff *skb, const struct packet *s
 	return NEXT;
 }
 
+/* Returns NEXT unless the SYN's family is lost. The agent then probes for it, and so finds out when it is back. */
+__noinline enum outcome refuse_if_hopeless(struct __sk_buff *skb, struct packet *syn)
+{
+	struct site *config = only_entry(&site);
+	const struct rule *rule = syn ? rule_of(syn) : NULL;
+
+	if (!config || !rule || is_bound(syn) || !has_lost_family(config, syn, rule))
+		return NEXT;
+	syn->key = KEY_OF(syn, SOURCE);
+	if (rule->falls_back)
+		note_destination(syn, 0);
+	return answer_with_reset(skb, syn, OUTBOUND, NO_LINK);
+}
+
 /* Sets the SYN's `exits`. */
 __noinline enum outcome start_race(struct __sk_buff *skb, struct packet *syn)
 {
 	struct site *config = only_entry(&site);
 	struct flow *flow;
-	__u32 entrants;
+	__u32 entrants, picked;
 	bool may_copy;
 
 	if (!syn || !config)
@@ -96,6 +119,8 @@ __noinline enum outcome start_race(struct __sk_buff *skb, struct packet *syn)
 		return PASS;
 	may_copy = read_syn_options(skb, syn) && !syn->payload && !syn->fragmented;
 	find_rule(skb, syn);
+	if (config->distrust.lost_families)
+		TRY(refuse_if_hopeless(skb, syn));
 	flow = find_flow(config, syn, SOURCE);
 	if (flow && repeats_syn(config, syn, flow))
 		return repeat_syn(skb, syn, flow, may_copy);
@@ -105,11 +130,12 @@ __noinline enum outcome start_race(struct __sk_buff *skb, struct packet *syn)
 	TRY(open_flow(config, syn, syn->port[SOURCE]));
 	flow = only_entry(&draft);
 	entrants = flow ? flow->race.entrants : 0;
+	picked = flow && flow->race.picked ? flow->race.picked : entrants;
 	if (is_several(entrants))
 		TALLY(races);
-	else if (!is_bound(syn))
-		/* With no winner to witness it, only this shows that the link leaves SYNs unanswered. */
-		note_asked(one_of(entrants, 0), syn->family);
+	/* With no winner to witness it, only this shows that the link leaves SYNs unanswered. */
+	if (!is_several(picked) && !is_bound(syn))
+		note_asked(one_of(picked, 0), syn->family, SERVICE_TCP, NULL);
 	return leave_by(syn, entrants, syn->owner.links);
 }
 

@@ -4,6 +4,7 @@
 
 #include "race/dns.h"
 #include "race/quic.h"
+#include "race/sampling.h"
 
 /* A flow without choices is bound to its link. */
 static __always_inline enum outcome race_datagram(struct __sk_buff *skb, struct site *site,
@@ -11,9 +12,10 @@ static __always_inline enum outcome race_datagram(struct __sk_buff *skb, struct 
 {
 	if (flow->races == RACES_INITIALS)
 		return race_initial(skb, p, flow);
-	if (is_dns(&p->key) && flow->choices && (flow->races || is_enabled(site, RACED_DNS)))
-		return race_query(skb, p, flow);
-	return NEXT;
+	if (!is_dns(&p->key) || !flow->choices)
+		return NEXT;
+	flow->reported = p->has_agent && may_report_lookup();
+	return flow->races || is_enabled(site, RACED_DNS) ? race_query(skb, p, flow) : NEXT;
 }
 
 /* Any DNS answer is read, since it shows on which link its server serves us. */

@@ -25,6 +25,7 @@ static __noinline void describe_flow(struct event *event, const struct flow_key 
 	event->lan_port = flow->lan_port;
 	event->client_isn = flow->client_isn;
 	event->at_us = now_us();
+	event->client_seq = flow->client_seq;
 	event->client_ack = flow->client_ack;
 	event->server_ack = flow->server_ack;
 	event->entrants = flow->race.entrants;

@@ -29,11 +29,22 @@ static __always_inline bool is_measured(const struct site *site, const struct fl
 	return site->measuring && flow->reported;
 }
 
+static __always_inline bool is_young(const struct flow *flow)
+{
+	return flow->bytes[OUTBOUND] + flow->bytes[INBOUND] < FIRST_BYTES;
+}
+
+static __always_inline __u32 report_bits(const struct site *site, const struct flow *flow)
+{
+	return is_measured(site, flow) && is_young(flow) ? SHORT_STEP_BITS : SEQUENCE_STEP_BITS;
+}
+
+/* The agent looks whether a reported flow has had an answer, so the numbers are exact until it has. */
 static __always_inline __u32 step_bits(const struct site *site, const struct flow *flow)
 {
-	bool is_young = flow->bytes[OUTBOUND] + flow->bytes[INBOUND] < FIRST_BYTES;
-
-	return is_measured(site, flow) && is_young ? SHORT_STEP_BITS : SEQUENCE_STEP_BITS;
+	if (flow->reported && is_young(flow) && flow->client_ack - flow->race.subject <= NEXT_TO_NOTHING)
+		return 0;
+	return report_bits(site, flow);
 }
 
 /* `moved` has the bits that have changed in the acknowledgement. */
@@ -46,7 +57,7 @@ __noinline int report_progress(const struct flow_key *key, struct flow *flow, __
 	if (shows_loss && flow->awaits_loss) {
 		flow->awaits_loss = false;
 		report(SAW_LOSS, key, flow);
-	} else if (moved >> step_bits(config, flow) && is_measured(config, flow)) {
+	} else if (moved >> report_bits(config, flow) && is_measured(config, flow)) {
 		report(PROGRESSED, key, flow);
 		if (flow->awaits_loss)
 			return 0;

@@ -36,7 +36,7 @@ __noinline int close_flow(const struct packet *p, struct flow *flow)
 
 	if (!p || !flow || !config)
 		return 0;
-	if (is_measured(config, flow))
+	if (flow->reported)
 		report(FINISHED, &p->key, flow);
 	flow->state = CLOSED;
 	flow->last_seen = p->now;

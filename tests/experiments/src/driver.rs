@@ -11,11 +11,13 @@ use synrace_lab::{Family, Lab};
 
 use super::job::Job;
 use super::results::Transfer;
+use super::scenario::Scenario;
 use super::traffic::{self, Request};
 
 pub struct Driver<'a> {
     pub lab: &'a Lab,
     pub job: &'a Job,
+    pub scenario: &'a Scenario,
     began: Instant,
     transfers: Mutex<Vec<Transfer>>,
 }
@@ -47,10 +49,11 @@ pub fn destination(number: u8) -> IpAddr {
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(lab: &'a Lab, job: &'a Job) -> Driver<'a> {
+    pub fn new(lab: &'a Lab, job: &'a Job, scenario: &'a Scenario) -> Driver<'a> {
         Driver {
             lab,
             job,
+            scenario,
             began: Instant::now(),
             transfers: Mutex::default(),
         }

@@ -6,8 +6,10 @@ use synrace_testbed::{Line, mean};
 
 use super::contender::Contender;
 use super::results::{Results, Transfer};
-use super::scenario::Scenario;
+use super::scenario::{KB, Scenario};
 use super::traffic::TIME_LIMIT;
+
+const SMALL_FILE: u64 = 100 * KB;
 
 /// A figure over the repeats.
 #[derive(Clone, Copy)]
@@ -68,6 +70,15 @@ impl<'a> Figures<'a> {
     pub fn seconds(self, contender: Contender) -> Option<Spread> {
         self.per_run(contender, |run| {
             Some(mean(run.iter().map(|one| one.charged_seconds())))
+        })
+    }
+
+    pub fn median_of_small_files(self, contender: Contender) -> Option<Spread> {
+        self.per_run(contender, |run| {
+            let small = run.iter().filter(|one| one.bytes < SMALL_FILE);
+            let mut seconds: Vec<_> = small.map(|one| one.charged_seconds()).collect();
+            seconds.sort_by(f64::total_cmp);
+            seconds.get(seconds.len() / 2).copied()
         })
     }
 

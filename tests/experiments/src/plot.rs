@@ -92,5 +92,6 @@ fn colour(contender: Contender) -> RGBColor {
         Contender::PlainRace => RGBColor(86, 180, 233),
         Contender::Race => RGBColor(0, 90, 170),
         Contender::Adaptive => RGBColor(213, 60, 0),
+        Contender::Weighted => RGBColor(0, 158, 115),
     }
 }

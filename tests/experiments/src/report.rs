@@ -42,6 +42,11 @@ pub fn measures(scenario: &Scenario) -> Vec<Measure> {
                 all.percent_of_sum(one)
             }))
         }
+        Some(Criterion::SmallFiles) => {
+            measures.push(measure("Median of small files, s", 3, |all, one| {
+                all.median_of_small_files(one)
+            }))
+        }
         _ => {}
     }
     measures

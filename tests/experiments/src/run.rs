@@ -43,14 +43,14 @@ impl Task for Job {
 pub fn perform(job: &Job) -> Result<()> {
     let scenario = scenarios::named(&job.scenario)?;
     let lab = build_lab(scenario, job.seed);
-    let mut agent = lab.start_agent_with_config(&job.contender.config());
+    let mut agent = lab.start_agent_with_config(&job.contender.config(scenario.links));
     favour_measuring([agent.process_id()]);
     start_server(&lab)?;
     println!();
 
     lab.emulator.take_lateness();
     let (cpu, began) = (CpuMeter::start()?, Instant::now());
-    let driver = Driver::new(&lab, job);
+    let driver = Driver::new(&lab, job, scenario);
     (scenario.script)(&driver);
     let lateness = lab.emulator.take_lateness();
     ensure!(agent.is_running(), "the agent ended:\n{}", agent.log());

@@ -39,6 +39,8 @@ pub enum Criterion {
     LeavingFirstLink,
     /// A burst's throughput against the sum of the links.
     SumOfLinks,
+    /// The median time of small files, and the mean against `weighted`. No one link could carry the load.
+    SmallFiles,
     /// Whether fixed links deliver their rate and RTT. Nothing else runs.
     Fidelity,
 }
@@ -60,6 +62,7 @@ impl Scenario {
 
     pub fn contenders(&self) -> Vec<Contender> {
         let mut contenders = Contender::FIXED[..self.links.len()].to_vec();
+        contenders.retain(|_| self.also_judged_by != Some(Criterion::SmallFiles));
         if self.also_judged_by != Some(Criterion::Fidelity) {
             contenders.extend(self.rivals);
             contenders.extend([Contender::Race, Contender::Adaptive]);

@@ -1,6 +1,6 @@
 //! The targets of `adaptive`, and of the lab itself.
 
-use super::contender::Contender::{self, Adaptive, Race};
+use super::contender::Contender::{self, Adaptive, Race, Weighted};
 use super::figures::Figures;
 use super::results::Results;
 use super::scenario::{BestLink, Criterion, Scenario};
@@ -90,6 +90,28 @@ pub fn verdicts(scenario: &Scenario, results: &Results) -> Vec<Verdict> {
                 &|figures| Some(figures.last_round_on_link(Adaptive, 1)?.most),
             )
         }),
+        Some(Criterion::SmallFiles) => {
+            verdicts = vec![
+                judge(
+                    "Median of small files over `race`'s",
+                    Bound::AtMost(1.03),
+                    &|figures| {
+                        let [own, race] =
+                            [Adaptive, Race].map(|one| figures.median_of_small_files(one));
+                        Some(own?.mean / race?.mean)
+                    },
+                ),
+                judge(
+                    "Time over the better of `race` and `weighted`",
+                    Bound::AtMost(1.0),
+                    &|figures| {
+                        let [own, race, weighted] =
+                            [Adaptive, Race, Weighted].map(|one| figures.seconds(one));
+                        Some(own?.mean / race?.mean.min(weighted?.mean))
+                    },
+                ),
+            ]
+        }
         Some(Criterion::Fidelity) => {
             verdicts.clear();
             for (link, line) in Contender::FIXED.into_iter().zip(scenario.links) {

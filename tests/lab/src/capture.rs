@@ -15,6 +15,9 @@ use socket2::{Domain, Socket, Type};
 
 use crate::Host;
 
+/// The source port of the agent's TCP and UDP probes.
+const PROBE_PORT: u16 = 9747;
+
 /// Packets wait in the socket until they are asked for, so there is no thread to fall behind.
 const BUFFER_BYTES: usize = 128 << 20;
 
@@ -33,14 +36,14 @@ pub struct Packet {
     pub length: usize,
     /// Bytes after the TCP or UDP header.
     pub payload_length: usize,
-    /// One of the agent's pings, or the answer to one.
+    /// One of the agent's probes, or the answer to one.
     pub is_probe: bool,
     pub is_ping: bool,
 }
 
 impl Packet {
     pub fn is_syn(&self) -> bool {
-        self.tcp.as_ref().is_some_and(|tcp| tcp.syn && !tcp.ack)
+        self.tcp.as_ref().is_some_and(|tcp| tcp.syn && !tcp.ack) && !self.is_probe
     }
 
     pub fn is_syn_ack(&self) -> bool {
@@ -99,7 +102,8 @@ impl Packet {
             length: bytes.len(),
             payload_length,
             is_ping,
-            is_probe: bytes.ends_with(b"synrace link check"),
+            is_probe: bytes.ends_with(b"synrace link check")
+                || [source_port, destination_port].contains(&PROBE_PORT),
         })
     }
 }

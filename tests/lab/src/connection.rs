@@ -105,6 +105,24 @@ impl Connection {
         }
     }
 
+    /// Sends as fast as CUBIC will, which fills the link's queue.
+    pub fn keep_uploading(self) -> [Repeating; 2] {
+        let Self {
+            mut client,
+            mut server,
+            ..
+        } = self;
+        (SockRef::from(&client).set_tcp_congestion(b"cubic")).expect("choose CUBIC");
+        client
+            .set_write_timeout(Some(ms(50)))
+            .expect("bound writes");
+        server.set_read_timeout(Some(ms(50))).expect("bound reads");
+        [
+            Repeating::start(move |_| drop(client.write(&[0; 16_384]))),
+            Repeating::start(move |_| drop(server.read(&mut [0; 16_384]))),
+        ]
+    }
+
     /// The client's own address and port.
     pub fn source(&self) -> SocketAddr {
         self.client

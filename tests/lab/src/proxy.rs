@@ -23,6 +23,8 @@ pub enum Proxy {
     Silent,
     /// Answers the first bytes with an HTTP redirect, on any port, and closes.
     CaptivePortal,
+    /// Likewise, but with a login page of 30 kB.
+    WholePage,
 }
 
 /// Intercepts new connections until dropped.
@@ -68,7 +70,12 @@ fn listen(proxy: Proxy) -> io::Result<TcpListener> {
             Arc::new(move |client| relay(&client, &throttle))
         }
         Proxy::Silent => Arc::new(|client| discard(&client)),
-        Proxy::CaptivePortal => Arc::new(|client| redirect(&client)),
+        Proxy::CaptivePortal => Arc::new(|client| answer(&client, PORTAL_ANSWER)),
+        Proxy::WholePage => {
+            let head = "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n";
+            let page = head.to_owned() + &"<p>Please pay</p>\n".repeat(1700);
+            Arc::new(move |client| answer(&client, page.as_bytes()))
+        }
     };
     let acceptor = listener.try_clone()?;
     thread::spawn(move || {
@@ -85,9 +92,9 @@ fn discard(mut client: &TcpStream) -> io::Result<()> {
     io::copy(&mut client, &mut io::sink()).map(drop)
 }
 
-fn redirect(mut client: &TcpStream) -> io::Result<()> {
+fn answer(mut client: &TcpStream, response: &[u8]) -> io::Result<()> {
     client.read_exact(&mut [0])?;
-    client.write_all(PORTAL_ANSWER)?;
+    client.write_all(response)?;
     client.shutdown(Shutdown::Write)?;
     // Closing with bytes unread would send an RST.
     discard(client)

@@ -107,14 +107,14 @@ fn connections_take_the_links_that_it_names() {
     }
     for server in servers(2) {
         let udp = explain(&lab, (server, 9).into(), "--protocol udp");
-        assert_eq!(taking_part(&udp), [1]);
+        assert_eq!(taking_part(&udp), [2]);
         lab.call(server)
-            .await_echo_as(lab.wan(1).address(Family::of(server)));
+            .await_echo_as(lab.wan(2).address(Family::of(server)));
 
-        let paired = assert_takes(&lab, &listen(&lab, server, 7004), "", &[1]);
+        let paired = assert_takes(&lab, &listen(&lab, server, 7004), "", &[2]);
         assert_eq!(
             [&paired["affinity"], &paired["remembered"]],
-            ["pair", "wan1"]
+            ["pair", "wan2"]
         );
     }
 }

@@ -1,11 +1,11 @@
 //! The algorithms that learn from real transfers. The links differ so much that no stall of the
 //! machine can hide it for long.
 
-use std::io::{Read, Write};
-use std::net::SocketAddr;
 use std::thread;
 
-use synrace_lab::{Family, Lab, Link, Proxy, Site, addresses, ms, wait_until};
+use synrace_lab::{Family, Lab, Link, Site, ms, wait_until};
+
+use crate::support::{drops, slow_and_fast};
 
 const ADAPTIVE: &str = "algorithm = 'adaptive'";
 
@@ -61,39 +61,42 @@ fn adaptive_spreads_a_burst_that_a_race_would_herd() {
     });
 }
 
-/// Whether a page of 20 kB arrives.
-fn fetch(lab: &Lab) -> bool {
-    let server = SocketAddr::new(addresses::server(Family::V4), 80);
-    let mut stream = lab.client().dial(0, server).unwrap();
-    stream.set_read_timeout(Some(ms(400))).unwrap();
-    stream.write_all(b"GET /20000 HTTP/1.1\r\n\r\n").unwrap();
-    stream.read_exact(&mut [0; 20_000]).is_ok()
+#[test]
+fn adaptive_keeps_what_it_has_learned_through_a_restart() {
+    let lab = thin_and_wide();
+    let config = format!("{ADAPTIVE}\naffinity = 'flow'");
+    let mut agent = lab.start_agent_with_config(&config);
+    let next = || lab.download(Family::V4, 500_000).wan;
+    wait_until("two in a row on the wide link", || {
+        (0..2).all(|_| next() == 2)
+    });
+    let learned = agent.status().link(1).download_bits_per_second.unwrap();
+    // Nothing stays in the kernel, as after a reboot.
+    agent.down();
+    let mut agent = lab.start_agent_with_config(&config);
+    assert_eq!(
+        agent.status().link(1).download_bits_per_second,
+        Some(learned)
+    );
+    assert_eq!(next(), 2);
+
+    agent.down();
+    lab.router
+        .write("/run/state/learned.json", "{\"saved_at\": 1");
+    let agent = lab.start_agent_with_config(&config);
+    assert!(agent.log().contains("adaptive learns afresh"));
+    assert_eq!(agent.status().link(1).download_bits_per_second, None);
 }
 
 #[test]
-fn a_link_that_answers_handshakes_and_carries_nothing_is_demoted_but_not_given_up() {
-    for proxy in [Proxy::Silent, Proxy::CaptivePortal] {
-        let lab = Site::with_links([Link::tap(ms(2)).proxied(proxy), Link::tap(ms(20))]).build();
-        let agent = lab.start_agent_with_config(ADAPTIVE);
-        wait_until("the demotion", || {
-            fetch(&lab);
-            agent.status().link(1).demoted.is_some()
-        });
-        wait_until("five pages in a row", || (0..5).all(|_| fetch(&lab)));
-        assert!(
-            lab.router
-                .synrace("status")
-                .stdout
-                .contains("next to no data follows")
-        );
-        assert_eq!(agent.metric(r#"synrace_link_demoted{wan="wan1"}"#), 1.0);
-        assert_eq!(agent.status().link(2).demoted, None);
-
-        lab.wan(1).set_proxy(None);
-        lab.wan(2).cut();
-        wait_until("the link to be restored", || {
-            assert_eq!(lab.download(Family::V4, 20_000).wan, 1);
-            agent.status().link(1).demoted.is_none()
+fn an_answer_on_the_favoured_link_does_not_wait_for_the_agent() {
+    let lab = slow_and_fast().build();
+    let agent = lab.start_agent_with_config(ADAPTIVE);
+    for family in Family::BOTH {
+        wait_until("ten downloads without a held answer", || {
+            let before = drops(&agent, "head_start");
+            (0..10).all(|_| lab.download(family, 20_000).wan == 2)
+                && drops(&agent, "head_start") == before
         });
     }
 }

@@ -15,7 +15,7 @@ use crate::traffic::sockets::open_and_abandon;
 const RACES: u64 = 6000;
 
 fn count_at_isps(lab: &Lab, flags: &str) -> [PacketCounter; 2] {
-    let selector = format!("iifname customer tcp flags {flags}");
+    let selector = format!("iifname customer tcp sport != 9747 tcp flags {flags}");
     [1, 2].map(|wan| lab.wan(wan).isp.count_packets("forward", &selector))
 }
 

@@ -122,3 +122,10 @@ pub fn wans<const N: usize>(keys: [&str; N]) -> String {
 pub fn next_links(lab: &Lab, family: Family, count: usize) -> Vec<u8> {
     (0..count).map(|_| lab.connect(family).wan).collect()
 }
+
+pub fn await_udp_sockets(host: &Host, port: u16, count: usize) {
+    wait_until("the server to listen", || {
+        let sockets = host.run(&format!("ss -Hnul sport = :{port}"));
+        sockets.lines().count() >= count
+    });
+}

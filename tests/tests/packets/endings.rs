@@ -34,7 +34,10 @@ fn a_reset_from_either_side_ends_a_flow() {
         router.assert_sends(&router.win(1, plan.nth_connection(2)), RST);
         router.assert_receives(&router.win(1, plan.nth_connection(3)), RST);
         assert_eq!(router.flow_count(), 0);
-        assert_eq!(router.take_news(), [(EventKind::WON, 1); 4]);
+        assert_eq!(
+            router.take_news(),
+            [[(EventKind::WON, 1), (EventKind::FINISHED, 1)]; 4].concat()
+        );
     });
 }
 

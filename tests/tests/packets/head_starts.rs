@@ -1,6 +1,6 @@
 //! A SYN-ACK that has to wait for a better-placed link.
 
-use synrace_common::{Affinity, Algorithm, EventKind, LinkSet, Rule};
+use synrace_common::{Affinity, Algorithm, EventKind, Forecast, LinkSet, Rule};
 
 use crate::rig::*;
 
@@ -73,11 +73,50 @@ fn a_refusal_does_not_beat_an_answer_that_is_being_held() {
 }
 
 #[test]
-fn soft_affinity_holds_strangers_and_adaptive_holds_all() {
+fn adaptive_holds_an_answer_only_while_its_forecast_lets_another_link_win() {
+    // A flow takes 2 round trips. Its bytes take 40 s more on link 0, unless a case says otherwise.
+    type Edit = fn(&mut Forecast);
+    let cases: [(Edit, [bool; 2]); 5] = [
+        (|_| (), [true, false]),
+        (|all| all.usual.least_rtt_us[1] = 30_000_000, [false, false]),
+        (|all| all.handicap_us[1] = 30_000_000, [false, true]),
+        (|all| all.usual.trial = LinkSet::of(0), [false, true]),
+        (
+            |all| {
+                let busy = &mut all.lanes[0][1];
+                (busy.flows, busy.bytes, busy.byte_time) = (2 * 16, u32::MAX, 400_000);
+            },
+            [false, true],
+        ),
+    ];
+    for (edit, held) in cases {
+        with_router(2, |router, plan| {
+            let mut forecast = Forecast::default();
+            (forecast.usual.bytes[0], forecast.usual.rounds) = (100_000_000, 2 * 16);
+            forecast.lanes[0][0].cost = 400_000;
+            edit(&mut forecast);
+            router.write("forecast", &forecast);
+            router.set_rule(Rule {
+                algorithm: Algorithm::ADAPTIVE,
+                affinity: Affinity::BY_FLOW,
+                ..via(u8::MAX)
+            });
+            let is_held = |link| {
+                let tcp = router.new_connection();
+                let wan = at_port(plan.wan(link), router.egress(&tcp.syn()).wan_port());
+                router.ingress(link, &tcp.syn_ack().to(wan)) == HELD
+            };
+            assert_eq!([0, 1].map(is_held), held);
+        });
+    }
+}
+
+#[test]
+fn soft_affinity_holds_strangers() {
     for (algorithm, affinity, held) in [
         (Algorithm::RACE, Affinity::BY_FLOW, [false, false]),
         (Algorithm::RACE, Affinity::SOFT, [true, false]),
-        (Algorithm::ADAPTIVE, Affinity::BY_FLOW, [true, true]),
+        (Algorithm::ADAPTIVE, Affinity::BY_FLOW, [false, false]),
     ] {
         with_router(2, |router, plan| {
             router.set_rule(Rule {

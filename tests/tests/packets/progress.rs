@@ -7,7 +7,7 @@ use crate::rig::*;
 const SACK: [u8; 20] = [1, 1, 5, 18, 0, 0, 0, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0, 4];
 
 #[test]
-fn every_path_reports_progress_one_loss_a_step_and_the_end_but_only_when_asked() {
+fn every_path_reports_the_end_and_when_asked_progress_and_one_loss_a_step() {
     for measuring in [false, true] {
         for hook in [None, Some(Hook::Tc), Some(Hook::Xdp)] {
             with_router(2, |router, plan| {
@@ -45,7 +45,7 @@ fn every_path_reports_progress_one_loss_a_step_and_the_end_but_only_when_asked()
                     (EventKind::SAW_LOSS, 70_100),
                     (EventKind::FINISHED, 70_200),
                 ];
-                assert_eq!(news, wanted[..if measuring { 3 } else { 0 }]);
+                assert_eq!(news, wanted[if measuring { 0 } else { 2 }..]);
             });
         }
     }

@@ -40,6 +40,8 @@ fn the_first_answer_wins_and_the_agent_hears_of_each() {
                     answered: event.answered | LinkSet::of(link) | LinkSet::of(winner),
                     client_ack: router.flow(tcp.key()).unwrap().client_ack,
                     server_ack: tcp.isn,
+                    client_seq: tcp.isn,
+                    ttl: tcp.syn_ack().ttl,
                     ..EventRecord::default()
                 };
                 assert_eq!(*event, expected);

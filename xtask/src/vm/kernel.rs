@@ -12,7 +12,7 @@ use crate::system::{busybox, empty_folder, run, target_folder};
 /// The modules that a guest may need, as paths below `kernel/`. The rest are mostly drivers.
 const MODULES: &str = "arch/x86/crypto crypto lib fs/9p fs/fscache fs/netfs drivers/virtio \
     drivers/net/ppp drivers/net/slip drivers/net/wireguard drivers/net/net_failover.ko \
-    drivers/net/ipvlan drivers/net/macvlan.ko \
+    drivers/net/ifb.ko drivers/net/ipvlan drivers/net/macvlan.ko \
     drivers/net/tun.ko drivers/net/veth.ko drivers/net/virtio_net.ko \
     net/802 net/8021q net/9p net/bridge net/core net/ipv4 net/ipv6 net/llc net/netfilter net/sched";
 

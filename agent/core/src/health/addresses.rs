@@ -137,6 +137,7 @@ mod tests {
                         slot,
                         target,
                         sequence,
+                        kind: synrace_common::ProbeKind::Ping,
                     }]
                 });
                 for (from, probe) in round {

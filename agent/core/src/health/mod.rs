@@ -5,8 +5,10 @@
 //! hosts that used to answer have all stopped. So a dead destination takes no link down.
 
 mod addresses;
+pub mod delays;
 pub mod failback;
 mod path;
+mod protocols;
 mod quality;
 mod targets;
 #[cfg(test)]
@@ -17,18 +19,24 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use synrace_common::{LinkSet, MAX_LINKS, MAX_SOURCES, Probe, Source};
+use synrace_common::{LinkSet, MAX_LINKS, MAX_SOURCES, Probe, ProbeKind, Service, Source};
 
 use crate::config;
 use addresses::Addresses;
-use path::{Path, Probing, RELAXED_TIMEOUT};
+use path::{LONGEST_TIMEOUT, Path, Probing, RELAXED_TIMEOUT};
+use protocols::Protocols;
 use targets::Targets;
 
 const TARGETS_PER_ROUND: usize = 3;
-/// A probe that is not answered by then is lost.
+/// A probe that is not answered by then is lost, though its answer may still show that the link is slow.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(2);
-/// Between the probes that measure loss and delay, when a limit is set.
-const QUALITY_INTERVAL: Duration = Duration::from_millis(200);
+/// Between the routine rounds, which measure loss and delay.
+const ROUTINE_INTERVAL: Duration = Duration::from_secs(1);
+/// The same while a limit is set, or a figure is in doubt.
+const CLOSE_INTERVAL: Duration = Duration::from_millis(200);
+const METERED_INTERVAL: Duration = Duration::from_secs(10);
+/// Without a limit, routine rounds stop once the LAN has been quiet for this long.
+const ACTIVE_FOR: Duration = Duration::from_secs(60);
 /// A standby link that took part in a round which nobody answered is spared such rounds for this long.
 const STANDBY_PAUSE: Duration = Duration::from_secs(30);
 
@@ -63,7 +71,16 @@ struct Round {
     links: LinkSet,
     targets: Vec<IpAddr>,
     rtts: [Option<Duration>; MAX_LINKS],
-    is_for_quality: bool,
+    is_routine: bool,
+    is_concluded: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Gateway {
+    address: IpAddr,
+    answered_at: Option<Instant>,
+    /// Its silence has taken the link down.
+    is_missed: bool,
 }
 
 #[derive(Default)]
@@ -74,8 +91,18 @@ pub struct Health {
     targets: Targets,
     rounds: VecDeque<Round>,
     sequence: u16,
-    last_quality_round: Option<Instant>,
+    pub protocols: Protocols,
+    last_routine_round: Option<Instant>,
+    last_metered_round: Option<Instant>,
+    last_active: Option<Instant>,
+    /// A link's delay has just changed.
+    pub is_unsettled: bool,
     standby: LinkSet,
+    metered: LinkSet,
+    /// Of the family's only link, which has no other link to witness its outage.
+    gateway: Option<Gateway>,
+    /// That link is down only because it is in the other family.
+    follows_other_family: bool,
     last_unanswered_round: Option<Instant>,
 }
 
@@ -95,6 +122,7 @@ impl Health {
     /// For a slot that another link has taken over.
     pub fn forget(&mut self, slot: usize) {
         self.paths[slot] = Path::default();
+        self.protocols.forget(slot);
     }
 
     pub fn set_usable(&mut self, now: Instant, links: LinkSet) {
@@ -119,6 +147,45 @@ impl Health {
         self.standby = links;
     }
 
+    /// Their bytes are counted, so they join few routine rounds.
+    pub fn set_metered(&mut self, links: LinkSet) {
+        self.metered = links;
+    }
+
+    /// For a family with one usable link.
+    pub fn set_gateway(&mut self, address: Option<IpAddr>) {
+        if self.gateway.map(|gateway| gateway.address) != address {
+            self.gateway = address.map(|address| Gateway {
+                address,
+                answered_at: None,
+                is_missed: false,
+            });
+        }
+    }
+
+    /// A family's only link is taken for dead once it is in the `other` family, unless it is heard.
+    pub fn follow(&mut self, now: Instant, other: &Self) {
+        let usable = self.links_where(Path::is_usable);
+        let Some(slot) = usable.slots().next().filter(|_| !usable.has_several()) else {
+            return;
+        };
+        let (own, theirs) = (&mut self.paths[slot], &other.paths[slot]);
+        self.follows_other_family &= own.is_silent();
+        if let Some(lost) = theirs.dead_since().filter(|_| !other.follows_other_family) {
+            if own.is_alive() && !own.was_heard_since(lost - RELAXED_TIMEOUT / 4) {
+                own.fall(now);
+                self.follows_other_family = true;
+            }
+        } else if self.follows_other_family && !theirs.is_silent() {
+            own.hear(now);
+        }
+    }
+
+    /// No link has been heard since it fell.
+    pub fn is_lost(&self) -> bool {
+        self.paths.iter().all(Path::is_silent)
+    }
+
     /// Takes over an earlier agent's verdict.
     pub fn assume_down(&mut self, now: Instant, links: LinkSet) {
         for slot in (links & self.links_where(Path::is_usable)).slots() {
@@ -132,11 +199,13 @@ impl Health {
 
     pub fn on_flow_waiting(&mut self, now: Instant, slot: usize) {
         self.paths[slot].note_flow_waiting(now);
+        self.last_active = Some(now);
     }
 
-    pub fn on_destination(&mut self, now: Instant, address: IpAddr) {
+    pub fn on_destination(&mut self, now: Instant, address: IpAddr, tcp_port: Option<u16>) {
+        self.last_active = Some(now);
         if self.limits.probe_destinations {
-            self.targets.note_use(now, address);
+            self.targets.note_use(now, address, tcp_port);
         }
     }
 
@@ -148,29 +217,46 @@ impl Health {
     pub fn on_race_won(&mut self, now: Instant, unheard_losers: LinkSet) {
         for slot in unheard_losers.slots() {
             self.paths[slot].note_race_lost(now);
+            self.protocols.on_asked(now, slot, Service::SERVICE_TCP);
         }
     }
 
-    pub fn on_probe_answer(&mut self, now: Instant, answer: Probe) {
-        if self.addresses[answer.slot].on_answer(answer) {
-            return self.targets.note_answer(answer.target, answer.slot);
+    /// Returns the RTT, if it is a host's answer to a ping.
+    pub fn on_probe_answer(&mut self, now: Instant, answer: Probe) -> Option<Duration> {
+        if answer.kind != ProbeKind::Ping {
+            if self.protocols.on_answer(now, answer) {
+                self.paths[answer.slot].hear(now);
+            }
+            return None;
         }
-        let Some(round) = self.rounds.iter_mut().find(|round| {
-            round.sequence == answer.sequence
-                && round.links.contains(answer.slot)
-                && round.targets.contains(&answer.target)
-        }) else {
-            return;
-        };
+        if self.addresses[answer.slot].on_answer(answer) {
+            self.targets.note_answer(answer.target, answer.slot);
+            return None;
+        }
+        let round = (self.rounds.iter_mut())
+            .find(|round| round.sequence == answer.sequence && round.links.contains(answer.slot))?;
+        if !round.targets.contains(&answer.target) {
+            let gateway = self
+                .gateway
+                .as_mut()
+                .filter(|own| own.address == answer.target)?;
+            gateway.answered_at = Some(now);
+            // Otherwise it says nothing of what lies beyond.
+            if std::mem::take(&mut gateway.is_missed) && self.paths[answer.slot].is_silent() {
+                self.paths[answer.slot].hear(now);
+            }
+            return None;
+        }
         self.targets.note_answer(answer.target, answer.slot);
+        let rtt = now.saturating_duration_since(round.sent);
         if round.rtts[answer.slot].is_some() {
-            return;
+            return Some(rtt);
         }
         let is_first = round.rtts.iter().all(Option::is_none);
-        round.rtts[answer.slot] = Some(now - round.sent);
-        self.paths[answer.slot].hear_answer(now, now - round.sent);
-        if !is_first {
-            return;
+        round.rtts[answer.slot] = Some(rtt);
+        self.paths[answer.slot].hear_answer(now, rtt);
+        if !is_first || round.is_routine {
+            return Some(rtt);
         }
         for slot in (round.links & !LinkSet::of(answer.slot)).slots() {
             let path = &mut self.paths[slot];
@@ -181,13 +267,19 @@ impl Health {
             // A far target takes long on every link, so the other link's time counts too.
             path.expect_answer(round.sent, (round.sent + timeout).max(now + timeout / 2));
         }
+        Some(rtt)
     }
 
     /// Applies the timeouts that have passed, and returns the probes to send now.
     pub fn advance(&mut self, now: Instant) -> Vec<Probe> {
-        while let Some(round) = self.rounds.pop_front_if(|r| now - r.sent >= ROUND_TIMEOUT) {
-            self.conclude(now, &round);
+        let mut rounds = std::mem::take(&mut self.rounds);
+        let is_due = |r: &&mut Round| !r.is_concluded && now - r.sent >= ROUND_TIMEOUT;
+        for round in rounds.iter_mut().filter(is_due) {
+            self.conclude(now, round);
+            round.is_concluded = true;
         }
+        rounds.retain(|round| now - round.sent < LONGEST_TIMEOUT);
+        self.rounds = rounds;
         let usable = self.links_where(Path::is_usable);
         let is_active = self.targets.any_is_recent(now);
         let others = match self.last_unanswered_round {
@@ -202,17 +294,41 @@ impl Health {
                 Some(Probing::WithOthers) => others | LinkSet::of(slot),
                 None => continue,
             };
-            let targets = self.targets.choose(now, TARGETS_PER_ROUND, Some(slot));
+            let targets = self.targets.choose(now, TARGETS_PER_ROUND, slot);
             probes.extend(self.start_round(now, links, targets, false));
         }
-        let is_recent = |last| now - last < QUALITY_INTERVAL;
-        if self.measures_quality(now) && !self.last_quality_round.is_some_and(is_recent) {
-            self.last_quality_round = Some(now);
-            let targets = self.targets.choose(now, 1, None);
-            let in_use = self.links_where(Path::is_alive) & !self.standby;
-            probes.extend(self.start_round(now, in_use, targets, true));
-        }
+        probes.extend(self.start_routine_round(now));
+        probes.extend((self.protocols).advance(now, &self.paths, self.standby, &mut self.targets));
         probes
+    }
+
+    fn start_routine_round(&mut self, now: Instant) -> Vec<Probe> {
+        let has_passed = |last: Option<Instant>, pause| last.is_none_or(|last| now - last >= pause);
+        let mut links = self.links_where(Path::is_alive) & !self.standby;
+        let has_limit = self.has_limit(now);
+        if !has_limit && !has_passed(self.last_metered_round, METERED_INTERVAL) {
+            links &= !self.metered;
+        }
+        let in_doubt = self.links_where(|path| path.is_timed() && path.quality.is_in_doubt());
+        let is_close = has_limit || self.is_unsettled || links.intersects(in_doubt & !self.metered);
+        let pause = if is_close {
+            CLOSE_INTERVAL
+        } else {
+            ROUTINE_INTERVAL
+        };
+        let is_wanted = has_limit || !has_passed(self.last_active, ACTIVE_FOR);
+        if !is_wanted || links.is_empty() || !has_passed(self.last_routine_round, pause) {
+            return Vec::new();
+        }
+        let targets = self.targets.take_turn(now);
+        if targets.is_empty() {
+            return Vec::new();
+        }
+        (self.last_routine_round, self.is_unsettled) = (Some(now), false);
+        if links.intersects(self.metered) {
+            self.last_metered_round = Some(now);
+        }
+        self.start_round(now, links, targets, true)
     }
 
     /// Returns the probes that compare each link's addresses, with their sources.
@@ -223,7 +339,7 @@ impl Health {
             if !self.addresses[slot].is_due(now, pause) || !self.targets.any_is_recent(now) {
                 continue;
             }
-            let targets = self.targets.choose(now, TARGETS_PER_ROUND, Some(slot));
+            let targets = self.targets.choose(now, TARGETS_PER_ROUND, slot);
             probes.extend(self.addresses[slot].start_round(now, || {
                 self.sequence = self.sequence.wrapping_add(1);
                 let sequence = self.sequence;
@@ -231,6 +347,7 @@ impl Health {
                     slot,
                     target,
                     sequence,
+                    kind: ProbeKind::Ping,
                 };
                 targets.iter().map(probe).collect()
             }));
@@ -238,7 +355,7 @@ impl Health {
         probes
     }
 
-    fn measures_quality(&self, now: Instant) -> bool {
+    fn has_limit(&self, now: Instant) -> bool {
         let limit = self.limits.max_loss_percent.or(self.limits.max_delay_ms);
         limit.is_some() && self.targets.any_is_recent(now)
     }
@@ -248,15 +365,19 @@ impl Health {
         now: Instant,
         links: LinkSet,
         targets: Vec<IpAddr>,
-        is_for_quality: bool,
+        is_routine: bool,
     ) -> Vec<Probe> {
         self.sequence = self.sequence.wrapping_add(1);
         let sequence = self.sequence;
+        let is_wanted =
+            |own: &Gateway| !targets.is_empty() && (!is_routine || own.answered_at.is_none());
+        let gateway = self.gateway.filter(is_wanted).map(|own| own.address);
         let on_link = |slot| {
-            (targets.iter()).map(move |&target| Probe {
+            (targets.iter().copied().chain(gateway)).map(move |target| Probe {
                 slot,
                 target,
                 sequence,
+                kind: ProbeKind::Ping,
             })
         };
         let probes = links.slots().flat_map(on_link).collect();
@@ -266,7 +387,8 @@ impl Health {
             links,
             targets,
             rtts: Default::default(),
-            is_for_quality,
+            is_routine,
+            is_concluded: false,
         });
         probes
     }
@@ -280,18 +402,32 @@ impl Health {
         for slot in round.links.slots() {
             let path = &mut self.paths[slot];
             // Lost on every link, a probe says more about its target than about any link.
-            if round.is_for_quality && was_answered && path.is_alive() {
-                path.quality.add(round.rtts[slot], &self.limits);
+            if round.is_routine && was_answered && path.is_alive() {
+                // A host that has never answered on this link may simply refuse its address.
+                if round.rtts[slot].is_some() || self.targets.proven_among(&round.targets, slot) > 0
+                {
+                    path.quality.add(round.rtts[slot], &self.limits);
+                }
+                path.note_unanswered(now, round.sent);
             }
-            if !was_answered && self.targets.proven_among(&round.targets, slot) > 1 {
-                path.expect_answer(round.sent, now);
+            if was_answered || round.is_routine || round.targets.is_empty() {
+                continue;
+            }
+            let has_stopped =
+                |own: &&mut Gateway| own.answered_at.is_some_and(|at| at < round.sent);
+            let gateway = self.gateway.as_mut().filter(has_stopped);
+            if gateway.is_some() || self.targets.proven_among(&round.targets, slot) > 1 {
+                path.expect_answer(round.sent, now.max(round.sent + path.timeout()));
+            }
+            if let Some(gateway) = gateway {
+                gateway.is_missed = true;
             }
         }
     }
 
     /// Whether something is under way that needs `advance` to be called often.
     pub fn is_busy(&self, now: Instant) -> bool {
-        self.measures_quality(now) || self.paths.iter().any(Path::is_busy)
+        self.has_limit(now) || self.protocols.is_busy() || self.paths.iter().any(Path::is_busy)
     }
 
     /// Whether a link is being probed because a flow is waiting.
@@ -318,6 +454,17 @@ impl Health {
             Some(fault) => (State::Degraded, Some(fault)),
             None => (State::Up, None),
         }
+    }
+
+    /// As a share of the routine probes.
+    pub fn loss(&self, slot: usize) -> Option<f64> {
+        self.paths[slot].quality.loss()
+    }
+
+    /// How long an answer may take, unless the link has never been timed.
+    pub fn patience(&self, slot: usize) -> Option<Duration> {
+        let path = &self.paths[slot];
+        path.is_timed().then(|| path.timeout())
     }
 
     /// Since when a link that was alive no longer is, unless it is on its way back.

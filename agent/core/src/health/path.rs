@@ -15,6 +15,10 @@ const MISSES: usize = 3;
 /// With no flow waiting there is no hurry, and a radio in power saving answers late.
 pub const RELAXED_TIMEOUT: Duration = ms(1000);
 
+/// For a link that has never answered, and may be a satellite's.
+const UNTIMED_TIMEOUT: Duration = ms(2000);
+pub const LONGEST_TIMEOUT: Duration = ms(4000);
+
 /// A series of probes is one round on the link alone, and then rounds on the other links too.
 const ROUNDS: u32 = 1 + MISSES as u32;
 /// Between series, so that a stream that is never answered causes only a trickle of probes.
@@ -63,6 +67,8 @@ pub struct Path {
     liveness: Liveness,
     pub quality: Quality,
     rtt: Option<Rtt>,
+    /// A link can turn slow at once, which the average takes long to show.
+    latest_rtt: Duration,
     /// Since when it is not alive, if it ever was.
     lost_at: Option<Instant>,
     falls: VecDeque<Instant>,
@@ -92,6 +98,10 @@ impl Path {
         self.is_alive() && self.heard_at.is_some()
     }
 
+    pub fn is_silent(&self) -> bool {
+        matches!(self.liveness, Liveness::Dead | Liveness::Unusable)
+    }
+
     /// One that is heard again is not lost, though it is still held down.
     pub fn silent_since(&self) -> Option<Instant> {
         (self.lost_at).filter(|_| !matches!(self.liveness, Liveness::Returning(_)))
@@ -116,6 +126,11 @@ impl Path {
 
     pub fn is_busy(&self) -> bool {
         self.waiting_since.is_some() || self.series.is_some() || !self.misses.is_empty()
+    }
+
+    /// For a link that probes have found dead.
+    pub fn dead_since(&self) -> Option<Instant> {
+        self.lost_at.filter(|_| self.liveness == Liveness::Dead)
     }
 
     pub fn set_usable(&mut self, now: Instant, is_usable: bool) {
@@ -167,7 +182,7 @@ impl Path {
     }
 
     pub fn hear_answer(&mut self, now: Instant, rtt: Duration) {
-        self.rtt = Some(Rtt::after(self.rtt, rtt));
+        (self.rtt, self.latest_rtt) = (Some(Rtt::after(self.rtt, rtt)), rtt);
         // It was declared down while this answer was on its way: it is slow, not dead.
         if self.is_usable() && self.lost_at.is_some_and(|lost| now - lost < rtt) {
             self.falls.pop_back();
@@ -185,7 +200,7 @@ impl Path {
     /// A probe or a SYN that was sent at `asked_at` has been answered on another link.
     pub fn expect_answer(&mut self, asked_at: Instant, deadline: Instant) {
         if !matches!(self.liveness, Liveness::Alive | Liveness::Returning(_))
-            || self.heard_at.is_some_and(|heard| heard >= asked_at)
+            || self.was_heard_since(asked_at)
         {
             return;
         }
@@ -196,9 +211,24 @@ impl Path {
 
     pub fn note_race_lost(&mut self, now: Instant) {
         if self.misses.len() < MISSES {
-            self.expect_answer(now, now + RELAXED_TIMEOUT);
-            self.probe_at.get_or_insert(now + self.timeout());
+            self.expect_answer(now, now + self.timeout().max(RELAXED_TIMEOUT));
+            self.probe_at.get_or_insert(now + self.round_pause());
         }
+    }
+
+    /// One host's silence is no miss, but is worth a series with several.
+    pub fn note_unanswered(&mut self, now: Instant, asked_at: Instant) {
+        if self.is_alive() && !self.was_heard_since(asked_at) {
+            self.probe_at.get_or_insert(now);
+        }
+    }
+
+    pub fn was_heard_since(&self, then: Instant) -> bool {
+        self.heard_at.is_some_and(|heard| heard >= then)
+    }
+
+    pub fn is_timed(&self) -> bool {
+        self.rtt.is_some()
     }
 
     fn usual_rtt(&self) -> Duration {
@@ -207,9 +237,13 @@ impl Path {
 
     /// How long an answer may take while a flow is waiting.
     pub fn timeout(&self) -> Duration {
+        self.rtt.map_or(UNTIMED_TIMEOUT, |_| self.round_pause())
+    }
+
+    fn round_pause(&self) -> Duration {
         let spread = self.rtt.map_or(Duration::ZERO, |rtt| rtt.variation * 2);
         let usual = self.usual_rtt();
-        (usual + usual.max(spread)).clamp(ms(80), RELAXED_TIMEOUT * 2)
+        ((usual + usual.max(spread)).max(self.latest_rtt * 3 / 2)).clamp(ms(80), LONGEST_TIMEOUT)
     }
 
     /// Between probes that no flow is waiting for.
@@ -277,7 +311,7 @@ impl Path {
     }
 
     fn continue_series(&mut self, now: Instant) -> Option<Probing> {
-        let (usual, timeout) = (self.usual_rtt(), self.timeout());
+        let (usual, timeout) = (self.usual_rtt(), self.round_pause());
         let series = self.series.as_mut().filter(|i| i.next_round <= now)?;
         series.rounds += 1;
         let (pause, probing) = match series.rounds {

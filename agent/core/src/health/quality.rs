@@ -1,4 +1,4 @@
-//! Whether a link's loss or delay is past the configured limits.
+//! A link's loss, and whether that or its delay is past the configured limits.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -42,8 +42,7 @@ impl Quality {
             (1.0, 1.0)
         };
         // Over the whole window even before it is full, so that one early loss is not 10%.
-        let lost = self.samples.len() - self.samples.iter().flatten().count();
-        let loss_percent = 100.0 * lost as f64 / LOSS_WINDOW as f64;
+        let loss_percent = 100.0 * self.lost() as f64 / LOSS_WINDOW as f64;
         let exceeds = |limit: Option<u32>, share: f64, value: f64| {
             limit.is_some_and(|limit| value > f64::from(limit) * share)
         };
@@ -54,6 +53,21 @@ impl Quality {
         } else {
             None
         };
+    }
+
+    fn lost(&self) -> usize {
+        self.samples.len() - self.samples.iter().flatten().count()
+    }
+
+    /// As a share, leaving out the one probe that any link may lose.
+    pub fn loss(&self) -> Option<f64> {
+        let samples = self.samples.len().max(DELAY_WINDOW) as f64;
+        (!self.samples.is_empty()).then(|| self.lost().saturating_sub(1) as f64 / samples)
+    }
+
+    /// More samples would soon tell whether it loses packets.
+    pub fn is_in_doubt(&self) -> bool {
+        self.samples.len() < LOSS_WINDOW / 2 || (1..=3).contains(&self.lost())
     }
 
     fn median_delay_ms(&self) -> f64 {

@@ -23,6 +23,9 @@ struct Target {
     answered_on: LinkSet,
     /// How often it was asked since it last answered.
     unanswered: u32,
+    /// One that the LAN has connected to.
+    tcp_port: Option<u16>,
+    last_timed: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -41,8 +44,11 @@ impl Targets {
         self.0.retain(|target| target.last_used.is_none());
     }
 
-    pub fn note_use(&mut self, now: Instant, address: IpAddr) {
+    pub fn note_use(&mut self, now: Instant, address: IpAddr, tcp_port: Option<u16>) {
         self.add(address, Some(now));
+        if let Some(target) = self.0.iter_mut().find(|target| target.address == address) {
+            target.tcp_port = tcp_port.or(target.tcp_port);
+        }
         for is_proven in [false, true] {
             let of_sort =
                 |t: &Target| t.last_used.is_some() && t.answered_on.is_empty() != is_proven;
@@ -63,6 +69,8 @@ impl Targets {
                 last_used,
                 answered_on: LinkSet::NONE,
                 unanswered: 0,
+                tcp_port: None,
+                last_timed: None,
             }),
         }
     }
@@ -85,17 +93,45 @@ impl Targets {
         (self.0.iter()).any(|target| target.last_used.is_none_or(|used| now - used < RECENT))
     }
 
-    /// The likeliest to answer, on `slot` above all.
-    pub fn choose(&mut self, now: Instant, most: usize, slot: Option<usize>) -> Vec<IpAddr> {
+    fn fit(&mut self, now: Instant) -> Vec<&mut Target> {
         self.0
             .retain(|target| target.last_used.is_none_or(|used| now - used < MEMORY));
         // A private address is probably a modem's, which answers on one link, line or no line.
         let has_public = self.0.iter().any(|target| !is_private(target.address));
-        let mut fit: Vec<_> = (self.0.iter_mut())
+        (self.0.iter_mut())
             .filter(|t| !has_public || t.last_used.is_none() || !is_private(t.address))
-            .collect();
+            .collect()
+    }
+
+    /// For a routine round: those that answer take turns, and a newcomer gets one try beside them.
+    pub fn take_turn(&mut self, now: Instant) -> Vec<IpAddr> {
+        let is_answering = |t: &&mut Target| !t.answered_on.is_empty() && t.unanswered < 3;
+        let (answering, others): (Vec<_>, Vec<_>) =
+            self.fit(now).into_iter().partition(is_answering);
+        let regular = answering.into_iter().min_by_key(|target| target.last_timed);
+        let newcomer = (others.into_iter())
+            .filter(|target| target.last_timed.is_none_or(|then| now - then >= RECENT))
+            .max_by_key(|target| target.last_used);
+        let chosen = regular.into_iter().chain(newcomer).map(|target| {
+            target.unanswered = target.unanswered.saturating_add(1);
+            target.last_timed = Some(now);
+            target.address
+        });
+        chosen.collect()
+    }
+
+    /// For the probes that are no pings: the latest hosts, with their TCP ports.
+    pub fn latest(&mut self, now: Instant) -> impl Iterator<Item = (IpAddr, Option<u16>)> {
+        let mut fit = self.fit(now);
+        fit.sort_by_key(|target| Reverse(target.last_used));
+        (fit.into_iter()).map(|target| (target.address, target.tcp_port))
+    }
+
+    /// The likeliest to answer, on `slot` above all.
+    pub fn choose(&mut self, now: Instant, most: usize, slot: usize) -> Vec<IpAddr> {
+        let mut fit = self.fit(now);
         fit.sort_by_key(|target| {
-            let on_this_link = slot.is_none_or(|slot| target.answered_on.contains(slot));
+            let on_this_link = target.answered_on.contains(slot);
             (
                 // One that has stopped answering gives the others a turn.
                 target.unanswered / 8,

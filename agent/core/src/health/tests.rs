@@ -68,7 +68,7 @@ impl World {
         for (_, slot, probe) in self.answers.extract_if(.., |(due, ..)| *due <= now) {
             match probe {
                 _ if self.cut[slot] => {}
-                Some(probe) => self.health.on_probe_answer(now, probe),
+                Some(probe) => _ = self.health.on_probe_answer(now, probe),
                 None => self.health.on_heard(now, slot),
             }
         }
@@ -78,7 +78,7 @@ impl World {
         }
         let is_packet_due = (now - self.start).as_millis().is_multiple_of(20);
         if let Some(peer) = self.call.filter(|_| is_packet_due) {
-            self.health.on_destination(now, peer);
+            self.health.on_destination(now, peer, None);
             self.health.on_flow_waiting(now, self.call_link);
             self.send(self.call_link, peer, None);
         }
@@ -172,7 +172,11 @@ fn races_alone_find_a_dead_link() {
     let mut world = World::new(ms(20), "");
     world.call = None;
     (0..3).for_each(|_| world.health.on_race_won(world.now, LinkSet(0b10)));
-    assert_eq!(world.time_until([Up, Down]), RELAXED_TIMEOUT);
+    assert_eq!(
+        world.time_until([Up, Down]),
+        ms(2000),
+        "it has never been timed"
+    );
     world.health.on_handshake(world.now, 1, ms(0));
     assert!(world.time_until([Up, Up]) < ms(3000));
     assert_eq!(world.probes, [], "no host was named or used");

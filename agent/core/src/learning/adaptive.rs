@@ -1,19 +1,17 @@
-//! `adaptive`: predicts how long a new flow would take on each link.
-//!
-//! A flow takes some round trips, and on top the time that its bytes need. The race measures one
-//! round trip. So a link's handicap is the second part divided by the number of round trips, and the
-//! least handshake time plus handicap is then the least time in all.
+//! `adaptive`: turns what is known of the links and the hosts into the terms of the next races.
 
 use std::time::{Duration, Instant};
 
-use synrace_common::{Address, LinkSet, MAX_LINKS};
+use synrace_common::{Address, Forecast, Lane, LinkSet, MAX_LINKS, Plan};
 
 use super::capacity::Capacity;
 use super::demotion::Demotions;
-use super::destinations::Destinations;
+use super::destinations::{Destination, Destinations, Path};
 use super::estimate::Estimate;
+use super::forecast::{self, parts, picoseconds};
 use super::load::{DOWN, UP};
 use super::transfers::{Sample, Transfers};
+use crate::health::delays::micros;
 
 /// 100 Mbit/s. Only its being the same for all links matters.
 const ASSUMED_BYTES_PER_SECOND: f64 = 12.5e6;
@@ -25,35 +23,15 @@ const FLOWS_BETWEEN_TRIALS: u32 = 20;
 /// A link is tried only if, at its very best, it would take no more than this share of the time.
 const WORTH_A_TRIAL: f64 = 0.9;
 
-/// For a host that serves files, a link that loses this share of the time loses its soft affinity.
-/// Others, such as those that hold logins, keep it.
+/// For a host that serves files, soft affinity counts for little. Others, such as those that hold
+/// logins, keep it.
 const BULK_BYTES: f64 = 256_000.0;
-const WORTH_MOVING: f64 = 0.03;
-
-pub type Handicaps = [Duration; MAX_LINKS];
-
-/// What `adaptive` settles once for a race, at its first answer.
-#[derive(Clone, Copy, Default)]
-pub struct Plan {
-    /// A link that is to get the flow, so that something is learned of it.
-    pub trial: Option<usize>,
-    /// The link that soft affinity favours is known to be worse, and not by jitter.
-    pub overrules_soft_affinity: bool,
-}
-
-/// What `adaptive` says of a race at this moment.
-#[derive(Default)]
-pub struct Advice {
-    pub handicaps: Handicaps,
-    /// Links that may win only if the others stay silent, the very last first.
-    pub last_resorts: [LinkSet; 2],
-}
 
 #[derive(Default)]
 pub struct Adaptive {
     pub destinations: Destinations,
     pub demotions: Demotions,
-    capacities: [[Capacity; 2]; MAX_LINKS],
+    pub capacities: [[Capacity; 2]; MAX_LINKS],
     /// Seconds that trials may still cost.
     credit: f64,
 }
@@ -64,15 +42,6 @@ struct Prediction {
     /// If the link had no limit of its own.
     at_best: f64,
     likely: f64,
-}
-
-/// Seconds, on top of the round trips.
-#[derive(Clone, Copy, Default)]
-struct Delay {
-    /// For the flow's own bytes, by what was measured earlier.
-    own: f64,
-    /// For those of the flows that it would share the link with.
-    competing: f64,
 }
 
 impl Adaptive {
@@ -112,131 +81,108 @@ impl Adaptive {
         (self.demotions).judge_speeds(now, known, sample.direction, capacities);
     }
 
-    fn delay(
-        &self,
-        now: Instant,
-        transfers: &Transfers,
-        remote: Address,
-        slot: usize,
-        direction: usize,
-    ) -> Delay {
-        let size = self.destinations.expected_bytes(remote)[direction];
-        let path_to = |host| self.destinations.peek(host).map(|known| &known.paths[slot]);
-        let capacity = &self.capacities[slot][direction];
-        let best_known = || {
-            let rates =
-                (0..MAX_LINKS).filter_map(|other| self.bytes_per_second(now, other, direction));
-            rates.reduce(f64::max).unwrap_or(ASSUMED_BYTES_PER_SECOND)
-        };
-        let rate = capacity.bytes_per_second(now).unwrap_or_else(best_known);
-        let load = transfers.load(slot, direction);
-        // A link that nothing is known of counts as boundless, so that it gets tried.
-        let of_link = capacity.cost(now, |host| path_to(host).map_or(0, |path| path.flows_since));
-        let of_path = path_to(remote).and_then(|path| {
+    /// What holds for a flow to any host.
+    pub fn forecast(&self, now: Instant, transfers: &Transfers) -> Forecast {
+        let lanes = [DOWN, UP].map(|direction| {
+            let rates: [_; MAX_LINKS] =
+                std::array::from_fn(|slot| self.bytes_per_second(now, slot, direction));
+            let best = rates.into_iter().flatten().reduce(f64::max);
+            std::array::from_fn(|slot| {
+                let rate = rates[slot].or(best).unwrap_or(ASSUMED_BYTES_PER_SECOND);
+                let flows_since = |host| {
+                    (self.destinations.peek(host)).map_or(0, |known| known.paths[slot].flows_since)
+                };
+                let cost = self.capacities[slot][direction].cost(now, flows_since);
+                let work = transfers.load(slot, direction).work(now, rate);
+                Lane {
+                    // A link that nothing is known of counts as boundless, so that it gets tried.
+                    cost: picoseconds(cost.unwrap_or(0.0)),
+                    byte_time: picoseconds(1.0 / rate),
+                    flows: parts(work.flows),
+                    bytes: work.bytes as u32,
+                }
+            })
+        });
+        Forecast {
+            usual: self.plan_for(now, &Destination::default()),
+            lanes,
+            ..Forecast::default()
+        }
+    }
+
+    pub fn plan(&self, now: Instant, remote: Address) -> Plan {
+        self.plan_for(
+            now,
+            self.destinations
+                .peek(remote)
+                .unwrap_or(&Destination::default()),
+        )
+    }
+
+    fn plan_for(&self, now: Instant, known: &Destination) -> Plan {
+        let cost = |path: &Path, direction: usize| {
             let (speed, rtt_then) =
                 path.speeds[direction].filter(|(speed, _)| speed.is_fresh(now))?;
             // A window or a loss rate makes the time grow with the RTT, and a bottleneck does not.
             let growth = path.rtt.unwrap_or(rtt_then).div_duration_f64(rtt_then);
-            Some(speed.cost(path.flows_since) * growth.sqrt().clamp(0.5, 2.0))
-        });
-        Delay {
-            own: size * of_link.unwrap_or(0.0).max(of_path.unwrap_or(0.0)),
-            competing: load.competing_bytes(now, size, rate) / rate,
-        }
-    }
-
-    fn delays(&self, now: Instant, transfers: &Transfers, remote: Address, slot: usize) -> Delay {
-        let [down, up] =
-            [DOWN, UP].map(|direction| self.delay(now, transfers, remote, slot, direction));
-        Delay {
-            own: down.own + up.own,
-            competing: down.competing + up.competing,
-        }
-    }
-
-    /// `trial` is what `plan` said for this race.
-    pub fn advise(
-        &self,
-        now: Instant,
-        transfers: &Transfers,
-        remote: Address,
-        contenders: LinkSet,
-        trial: Option<usize>,
-    ) -> Advice {
-        let tried = LinkSet::from_iter(trial);
-        let mut advice = Advice {
-            last_resorts: [
-                self.demotions.demoted(now) & !tried,
-                if tried.is_empty() { tried } else { !tried },
-            ],
-            ..Advice::default()
+            Some(picoseconds(
+                speed.cost(path.flows_since) * growth.sqrt().clamp(0.5, 2.0),
+            ))
         };
-        let rounds = self.destinations.size(remote).rounds;
-        for slot in contenders.slots() {
-            let delay = self.delays(now, transfers, remote, slot);
-            let seconds = ((delay.own + delay.competing) / rounds).min(3600.0);
-            advice.handicaps[slot] = Duration::try_from_secs_f64(seconds).unwrap_or_default();
+        let size = known.size.unwrap_or(self.destinations.usual_size);
+        let (bytes, rounds) = size.typical();
+        let is_bulk = known.size.is_some() && size.bytes.iter().sum::<f64>() >= BULK_BYTES;
+        Plan {
+            bytes: bytes.map(|bytes| bytes as u32),
+            costs: [DOWN, UP].map(|direction| {
+                known
+                    .paths
+                    .each_ref()
+                    .map(|path| cost(path, direction).unwrap_or(0))
+            }),
+            least_rtt_us: known
+                .paths
+                .each_ref()
+                .map(|path| micros(path.least_rtt().unwrap_or(Duration::ZERO))),
+            rounds: parts(rounds) as u16,
+            is_bulk: is_bulk.into(),
+            trial: known.trial,
         }
-        advice
     }
 
-    /// `remembered` is the link that the affinity remembers.
-    pub fn plan(
+    /// Takes a flow that has won, and settles whether the host's next one is to be a trial.
+    pub fn on_win(
         &mut self,
         now: Instant,
         transfers: &Transfers,
         remote: Address,
         contenders: LinkSet,
-        remembered: LinkSet,
-    ) -> Plan {
+    ) {
         let known = self.destinations.of(remote);
         known.flows_since_trial = known.flows_since_trial.saturating_add(1);
         (known.paths.iter_mut())
             .for_each(|path| path.flows_since = path.flows_since.saturating_add(1));
-        let predictions = self.predict(now, transfers, remote, contenders);
-        let likely = predictions.iter().map(|time| time.likely);
-        let least = likely.reduce(f64::min).unwrap_or(0.0);
-        let known = self.destinations.of(remote);
-        let size = known.size;
-        let is_bulk = size.is_some_and(|size| size.bytes.iter().sum::<f64>() >= BULK_BYTES);
-        let is_behind = |time: &Prediction| {
-            remembered.contains(time.slot) && time.likely * (1.0 - WORTH_MOVING) > least
-        };
-        let trial = self.demotions.trial(now, known, contenders);
-        Plan {
-            overrules_soft_affinity: is_bulk && predictions.iter().any(is_behind),
-            trial: trial.or_else(|| self.trial_for_speed(remote, &predictions, least)),
-        }
-    }
-
-    fn predict(
-        &self,
-        now: Instant,
-        transfers: &Transfers,
-        remote: Address,
-        contenders: LinkSet,
-    ) -> Vec<Prediction> {
-        let known = self.destinations.peek(remote);
-        let rounds = self.destinations.size(remote).rounds;
+        known.trial = LinkSet::NONE;
+        let rtts = known.paths.map(|path| path.rtt);
+        let (forecast, plan) = (self.forecast(now, transfers), self.plan(now, remote));
         let predict = |slot: usize| {
-            let delay = self.delays(now, transfers, remote, slot);
-            let at_best = known?.paths[slot].rtt?.as_secs_f64() * rounds + delay.competing;
+            let at_best = rtts[slot]?.as_secs_f64() * forecast::rounds(&plan);
+            let likely = at_best + forecast::delay(&forecast, &plan, slot).own;
             Some(Prediction {
                 slot,
                 at_best,
-                likely: at_best + delay.own,
+                likely,
             })
         };
-        let working = contenders & !self.demotions.black_holes();
-        working.slots().filter_map(predict).collect()
+        let predictions: Vec<_> = contenders.slots().filter_map(predict).collect();
+        self.destinations.of(remote).trial = self.trial(remote, &predictions).into_iter().collect();
     }
 
-    fn trial_for_speed(
-        &mut self,
-        remote: Address,
-        predictions: &[Prediction],
-        least: f64,
-    ) -> Option<usize> {
+    fn trial(&mut self, remote: Address, predictions: &[Prediction]) -> Option<usize> {
+        let least = predictions
+            .iter()
+            .map(|time| time.likely)
+            .reduce(f64::min)?;
         self.credit = (self.credit + least * TRIAL_BUDGET).min(MAX_CREDIT_SECONDS);
         let known = self.destinations.of(remote);
         let unused_for = |time: &&Prediction| known.paths[time.slot].flows_since;

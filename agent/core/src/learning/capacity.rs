@@ -12,7 +12,7 @@ const HOSTS: usize = 4;
 #[derive(Default)]
 pub struct Capacity {
     /// Oldest first, each with the host that it was measured against.
-    estimates: Vec<(Address, Estimate)>,
+    pub estimates: Vec<(Address, Estimate)>,
 }
 
 impl Capacity {

@@ -1,19 +1,25 @@
 //! What is known of the hosts that the LAN has lately talked to.
 
 use std::num::NonZeroUsize;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use lru::LruCache;
+use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
-use synrace_common::{Address, MAX_LINKS};
+use synrace_common::{Address, LinkSet, MAX_LINKS, Plan};
 
 use super::estimate::Estimate;
-use super::transfers::slow_start_rounds;
+use super::load::{DOWN, UP};
+use super::transfers::{INITIAL_WINDOW, slow_start_rounds};
 
 const MAX_DESTINATIONS: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
 
 /// Sizes have a long tail, so their mean needs this many flows.
 const SIZE_MEMORY: u32 = 12;
+
+/// A flow weighs in by its size to minus this power. At 0 the plan would suit the mean, and one large
+/// file would send a host's many small ones the long way.
+const SMALL_FLOWS_FIRST: f64 = 0.3;
 
 /// The way to one host over one link.
 #[derive(Clone, Copy, Default)]
@@ -25,17 +31,16 @@ pub struct Path {
     pub speeds: [Option<(Estimate, Duration)>; 2],
     /// Flows to this host that have been placed since the latest sample.
     pub flows_since: u32,
-    /// What its latest flow received, if that was next to nothing.
-    pub empty_bytes: Option<u16>,
-    /// Flows in a row that received far more than they did on a link under suspicion.
-    pub better_flows: u8,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Size {
+    /// The mean.
     pub bytes: [f64; 2],
-    /// The round trips that a flow takes on a link of any speed.
-    pub rounds: f64,
+    /// The means of each flow's weight, and of that times its bytes and its round trips.
+    weight: f64,
+    weighted_bytes: [f64; 2],
+    weighted_rounds: f64,
     flows: u32,
 }
 
@@ -44,8 +49,10 @@ pub struct Destination {
     pub paths: [Path; MAX_LINKS],
     pub size: Option<Size>,
     pub flows_since_trial: u32,
-    /// When it last sent next to nothing over two links, which is then no link's fault.
-    pub empty_everywhere_at: Option<Instant>,
+    /// The link that is to get its next flow, so that something is learned of that.
+    pub trial: LinkSet,
+    /// What the datapath has.
+    pub told: Plan,
 }
 
 #[derive(SmartDefault)]
@@ -54,10 +61,14 @@ pub struct Destinations {
     known: LruCache<Address, Box<Destination>>,
     /// The mean over all hosts, for a new one. It starts large, so that even the first burst is spread.
     #[default(Size::of([1e6, 0.0]))]
-    size: Size,
+    pub usual_size: Size,
 }
 
 impl Path {
+    pub fn least_rtt(&self) -> Option<Duration> {
+        self.min_rtt
+    }
+
     /// Returns whether the handshake stood in a queue.
     pub fn time(&mut self, rtt: Duration) -> bool {
         let least = self.min_rtt.unwrap_or(rtt).min(rtt);
@@ -68,20 +79,37 @@ impl Path {
 
 impl Size {
     fn of(bytes: [f64; 2]) -> Self {
+        // The handshake and the request come first.
+        let rounds = 2.0 + slow_start_rounds(bytes[0].max(bytes[1]));
+        let weight = (bytes[0] + bytes[1] + INITIAL_WINDOW).powf(-SMALL_FLOWS_FIRST);
         Self {
             bytes,
-            // The handshake and the request come first.
-            rounds: 2.0 + slow_start_rounds(bytes[0].max(bytes[1])),
+            weight,
+            weighted_bytes: bytes.map(|bytes| bytes * weight),
+            weighted_rounds: rounds * weight,
             flows: 0,
         }
     }
 
     fn learn(&mut self, bytes: [u64; 2]) {
         let new = Self::of(bytes.map(|bytes| bytes as f64));
-        self.flows = (self.flows + 1).min(SIZE_MEMORY);
-        let blend = |mean: f64, new: f64| mean + (new - mean) / f64::from(self.flows);
-        self.bytes = [0, 1].map(|direction| blend(self.bytes[direction], new.bytes[direction]));
-        self.rounds = blend(self.rounds, new.rounds);
+        self.flows = self.flows.saturating_add(1).min(SIZE_MEMORY);
+        let blend = |mean: &mut f64, new: f64| *mean += (new - *mean) / f64::from(self.flows);
+        for direction in [DOWN, UP] {
+            blend(&mut self.bytes[direction], new.bytes[direction]);
+            blend(
+                &mut self.weighted_bytes[direction],
+                new.weighted_bytes[direction],
+            );
+        }
+        blend(&mut self.weight, new.weight);
+        blend(&mut self.weighted_rounds, new.weighted_rounds);
+    }
+
+    /// The bytes to plan for, and the round trips that they take on a link of any speed.
+    pub fn typical(&self) -> ([f64; 2], f64) {
+        let bytes = self.weighted_bytes.map(|bytes| bytes / self.weight);
+        (bytes, self.weighted_rounds / self.weight)
     }
 }
 
@@ -94,17 +122,18 @@ impl Destinations {
         self.known.peek(&host).map(Box::as_ref)
     }
 
-    pub fn size(&self, host: Address) -> Size {
-        let own = self.peek(host).and_then(|known| known.size);
-        own.unwrap_or(self.size)
+    /// The latest first.
+    pub fn latest(&self) -> impl Iterator<Item = (&Address, &Destination)> {
+        self.known.iter().map(|(host, known)| (host, &**known))
     }
 
     pub fn expected_bytes(&self, host: Address) -> [f64; 2] {
-        self.size(host).bytes
+        let own = self.peek(host).and_then(|known| known.size);
+        own.unwrap_or(self.usual_size).bytes
     }
 
     pub fn learn_size(&mut self, host: Address, bytes: [u64; 2]) {
-        self.size.learn(bytes);
+        self.usual_size.learn(bytes);
         let own = self.of(host).size.get_or_insert(Size::of([0.0; 2]));
         own.learn(bytes);
     }

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 /// After this an estimate is dropped, and its link is tried as if it were new.
 pub const LIFETIME: Duration = Duration::from_secs(1800);
 
@@ -18,7 +20,7 @@ const FADE: f64 = 0.7;
 const SLOWDOWN_TIMES: f64 = 3.0;
 const SLOWDOWN_SECONDS: f64 = 0.6;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sums {
     pub bytes: f64,
     pub seconds: f64,
@@ -28,11 +30,11 @@ pub struct Sums {
 
 #[derive(Clone, Copy)]
 pub struct Estimate {
-    quick: Sums,
-    steady: Sums,
+    pub quick: Sums,
+    pub steady: Sums,
     /// The samples of a slowdown so far, and the steady cost before it.
-    slowdown: Option<(Sums, f64)>,
-    sampled_at: Instant,
+    pub slowdown: Option<(Sums, f64)>,
+    pub sampled_at: Instant,
 }
 
 impl Sums {

@@ -12,9 +12,9 @@ const TICK: Duration = Duration::from_millis(50);
 const RATE_SECONDS: f64 = 0.5;
 
 #[derive(Clone, Copy, Default)]
-struct Work {
-    flows: f64,
-    bytes: f64,
+pub struct Work {
+    pub flows: f64,
+    pub bytes: f64,
 }
 
 /// One flow's part in a `Load`.
@@ -80,15 +80,16 @@ impl Load {
         }
     }
 
-    /// The bytes of other flows that the link would carry while a new one carries `size`. Flows
-    /// share evenly, so none gets more than that; and overdue ones count as far as the link is full.
-    pub fn competing_bytes(&self, now: Instant, size: f64, capacity: f64) -> f64 {
-        let [expected, overdue] = [0, 1].map(|kind| {
-            let (flows, bytes) = (self.work.range(now..)).fold((0.0, 0.0), |sum, (_, work)| {
-                (sum.0 + work[kind].flows, sum.1 + work[kind].bytes)
-            });
-            f64::min(bytes, flows * size).max(0.0)
-        });
-        expected + overdue * (self.bytes_per_second(now) / capacity).min(1.0)
+    /// What a new flow would share the link with. Overdue flows count as far as the link is full.
+    pub fn work(&self, now: Instant, capacity: f64) -> Work {
+        let shares = [1.0, (self.bytes_per_second(now) / capacity).min(1.0)];
+        let mut sum = Work::default();
+        for (work, share) in
+            (self.work.range(now..)).flat_map(|(_, kinds)| kinds.iter().zip(shares))
+        {
+            sum.flows += work.flows * share;
+            sum.bytes += work.bytes * share;
+        }
+        sum
     }
 }

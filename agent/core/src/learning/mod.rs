@@ -1,8 +1,8 @@
 //! Learns from the TCP flows that pass anyway, for `adaptive` and the bandits.
 //!
 //! `transfers` turns the datapath's events into samples and outcomes. `capacity` keeps what they say
-//! of each link, `destinations` what they say of each way to a host, and `adaptive` predicts from
-//! both how long a new flow would take.
+//! of each link, `destinations` what they say of each way to a host, and `adaptive` makes a
+//! `forecast` of both.
 
 mod adaptive;
 mod bandits;
@@ -10,21 +10,28 @@ mod capacity;
 mod demotion;
 mod destinations;
 mod estimate;
+mod forecast;
 mod load;
+mod memory;
 #[cfg(test)]
 mod tests;
 mod transfers;
 
 use std::time::Instant;
 
+use foldhash::HashSet;
 use synrace_common::{
-    Address, Algorithm, Connection, Event, FlowKey, LinkSet, Odds, PairKey, Site,
+    Address, Algorithm, Connection, Event, Forecast, LinkSet, MAX_LINKS, Odds, PairKey, Plan, Site,
 };
 
+use crate::health::delays::micros;
+use crate::links::Link;
+use crate::snapshot::Snapshot;
 use adaptive::Adaptive;
-pub use adaptive::{Advice, Handicaps, Plan};
 use bandits::Bandits;
+pub use forecast::Handicaps;
 pub use load::{DOWN, UP};
+pub use memory::Memory;
 use transfers::{Observation, Report, Transfers};
 
 const BANDITS: [Algorithm; 3] = [
@@ -40,6 +47,9 @@ pub struct Learning {
     bandits: Bandits,
     /// For the datapath.
     new_odds: Vec<(PairKey, Odds)>,
+    changed_hosts: HashSet<Address>,
+    /// By link: the datapath's number for the latest flow that is counted as load.
+    counted: [u32; MAX_LINKS],
 }
 
 impl Learning {
@@ -51,16 +61,28 @@ impl Learning {
             if self.adaptive.destinations.of(remote).paths[link].time(rtt) {
                 self.transfers.note_queueing(at, link);
             }
+            self.changed_hosts.insert(remote);
         }
         let (connection, report) = match *event {
             // A flow that its link refused, or left for another to carry, never finishes there.
             Event::Refused { answer, .. } => return self.reward(&answer.connection, 0.0, site),
-            Event::Won { answer, picked } => {
+            Event::Won {
+                answer,
+                picked,
+                placed,
+            } => {
                 let winner = answer.connection;
                 for link in (picked & !answer.refused & !LinkSet::of(winner.link)).slots() {
                     self.reward(&winner.on_link(link), 0.0, site);
                 }
                 self.on_chosen(at, &winner);
+                if winner.algorithm == Algorithm::ADAPTIVE {
+                    let contenders =
+                        answer.entrants & site.working_for_tcp(winner.remote()) & !answer.refused;
+                    (self.adaptive).on_win(at, &self.transfers, winner.remote(), contenders);
+                    self.counted[winner.link] = placed.into();
+                    self.changed_hosts.insert(winner.remote());
+                }
                 (winner, Report::Progress)
             }
             Event::Progressed(connection) => (connection, Report::Progress),
@@ -89,26 +111,22 @@ impl Learning {
         self.transfers.open(now, connection, rtt, expected);
     }
 
-    /// Looks at the flows that have gone quiet. `acks` reads a flow's counts from the datapath.
-    pub fn advance(
-        &mut self,
-        now: Instant,
-        site: &Site,
-        acks: impl Fn(&FlowKey) -> Option<[u32; 2]>,
-    ) {
-        for observation in self.transfers.look_at_quiet_flows(now, acks) {
+    /// Looks at the flows that have gone quiet.
+    pub fn advance(&mut self, now: Instant, site: &Site) {
+        for observation in self.transfers.look_at_quiet_flows(now) {
             self.learn(now, observation, site);
         }
     }
 
     fn learn(&mut self, now: Instant, observation: Observation, site: &Site) {
-        let adaptive = &mut self.adaptive;
         match observation {
-            Observation::Sample(sample) => adaptive.learn_speed(now, &sample),
-            Observation::Size(remote, bytes) => adaptive.destinations.learn_size(remote, bytes),
-            Observation::Delivered(remote, slot, bytes) => {
-                let known = adaptive.destinations.of(remote);
-                adaptive.demotions.on_delivery(now, known, slot, bytes);
+            Observation::Sample(sample) => {
+                self.adaptive.learn_speed(now, &sample);
+                self.changed_hosts.insert(sample.remote);
+            }
+            Observation::Size(remote, bytes) => {
+                self.adaptive.destinations.learn_size(remote, bytes);
+                self.changed_hosts.insert(remote);
             }
             Observation::Finished(connection, rate) => self.reward(&connection, rate, site),
         }
@@ -133,24 +151,47 @@ impl Learning {
         self.bandits.forget(slot);
     }
 
-    pub fn plan(
-        &mut self,
-        now: Instant,
-        remote: Address,
-        contenders: LinkSet,
-        remembered: LinkSet,
-    ) -> Plan {
-        (self.adaptive).plan(now, &self.transfers, remote, contenders, remembered)
+    pub fn plan(&self, now: Instant, remote: Address) -> Plan {
+        self.adaptive.plan(now, remote)
     }
 
-    pub fn advise(
-        &self,
-        now: Instant,
-        remote: Address,
-        contenders: LinkSet,
-        trial: Option<usize>,
-    ) -> Advice {
-        (self.adaptive).advise(now, &self.transfers, remote, contenders, trial)
+    pub fn handicaps(&self, now: Instant, plan: &Plan) -> Handicaps {
+        forecast::handicaps(&self.adaptive.forecast(now, &self.transfers), plan)
+    }
+
+    /// For the datapath, with the terms that the configuration adds.
+    pub fn forecast(&self, now: Instant, Snapshot { config, links, .. }: &Snapshot) -> Forecast {
+        let mut forecast = Forecast {
+            counted: self.counted,
+            soft_us: config.soft_affinity_ms.saturating_mul(1000),
+            soft_percent: config.soft_affinity_percent,
+            ..self.adaptive.forecast(now, &self.transfers)
+        };
+        (links.iter()).for_each(|link| forecast.handicap_us[link.slot] = micros(link.handicap));
+        forecast
+    }
+
+    /// The plans that the datapath has yet to get.
+    pub fn take_new_plans(&mut self, now: Instant) -> Vec<(Address, Plan)> {
+        let is_new = |host| {
+            let plan = self.adaptive.plan(now, host);
+            let told = &mut self.adaptive.destinations.of(host).told;
+            if forecast::are_alike(told, &plan) {
+                return None;
+            }
+            *told = plan;
+            Some((host, plan))
+        };
+        self.changed_hosts.drain().filter_map(is_new).collect()
+    }
+
+    pub fn memory(&self, now: Instant, links: &[Link]) -> Memory {
+        Memory::of(&self.adaptive, now, links)
+    }
+
+    pub fn restore(&mut self, memory: Memory, saved_at: Instant, links: &[Link]) {
+        memory.restore(&mut self.adaptive, saved_at, links);
+        (self.changed_hosts).extend(self.adaptive.destinations.latest().map(|(host, _)| host));
     }
 
     pub fn bytes_per_second(&self, now: Instant, slot: usize, direction: usize) -> Option<f64> {

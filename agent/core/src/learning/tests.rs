@@ -7,21 +7,16 @@ use synrace_common::Answer;
 
 use super::*;
 use crate::race::examples::ms;
+use crate::snapshot::tests::verdicts;
 
 #[derive(Clone, Copy)]
 struct Link {
     rtt: Duration,
     mbit: f64,
-    /// A flow gets no more than this.
-    most_bytes: u32,
 }
 
 fn link(rtt: u64, mbit: f64) -> Link {
-    Link {
-        rtt: ms(rtt),
-        mbit,
-        most_bytes: u32::MAX,
-    }
+    Link { rtt: ms(rtt), mbit }
 }
 
 struct World {
@@ -30,6 +25,7 @@ struct World {
     now: Instant,
     host: Address,
     flows: u32,
+    site: Site,
 }
 
 impl World {
@@ -40,27 +36,33 @@ impl World {
             now: Instant::now(),
             host: host(1),
             flows: 0,
+            site: verdicts(2, "").site,
         }
     }
 
     fn tell(&mut self, event: Event) {
-        self.learning.on_event(self.now, &event, &Site::default());
+        self.learning.on_event(self.now, &event, &self.site);
     }
 
     /// Runs a race, and returns its winner.
     fn connect(&mut self) -> Connection {
         self.flows += 1;
-        let mut flow = Connection::default();
+        let mut flow = Connection {
+            algorithm: Algorithm::ADAPTIVE,
+            ..Connection::default()
+        };
         (flow.id.client_isn, flow.id.key.remote_address) = (self.flows, self.host);
         for (link, Link { rtt, .. }) in (0..).zip(self.links.clone()) {
             self.tell(Event::Lost(answer(flow.on_link(link), Some(rtt))));
         }
-        let all = (0..self.links.len()).collect();
-        let plan = self.learning.plan(self.now, self.host, all, LinkSet::NONE);
-        let advice = self.learning.advise(self.now, self.host, all, plan.trial);
-        let winner = all.slots().min_by_key(|slot| {
-            let rank = advice.last_resorts.map(|links| links.contains(*slot));
-            (rank, self.links[*slot].rtt + advice.handicaps[*slot])
+        let plan = self.learning.plan(self.now, self.host);
+        let (handicaps, demoted) = (
+            self.learning.handicaps(self.now, &plan),
+            self.learning.demoted(self.now),
+        );
+        let winner = (0..self.links.len()).min_by_key(|slot| {
+            let rank = [!plan.trial, demoted].map(|links| links.contains(*slot));
+            (rank, self.links[*slot].rtt + handicaps[*slot])
         });
         flow.link = winner.unwrap();
         self.tell(won(flow, 0));
@@ -81,7 +83,6 @@ impl World {
 
     fn download(&mut self, bytes: u32) -> usize {
         let mut flow = self.connect();
-        let bytes = bytes.min(self.links[flow.link].most_bytes);
         self.carry(&mut flow, bytes);
         self.tell(Event::Finished(flow));
         self.now += ms(100);
@@ -97,6 +98,7 @@ fn answer(connection: Connection, rtt: Option<Duration>) -> Answer {
     Answer {
         connection,
         rtt,
+        entrants: LinkSet(0b11),
         ..Answer::default()
     }
 }
@@ -105,6 +107,7 @@ fn won(flow: Connection, picked: u8) -> Event<'static> {
     Event::Won {
         answer: answer(flow, None),
         picked: LinkSet(picked),
+        placed: 0,
     }
 }
 
@@ -176,9 +179,7 @@ fn a_slow_host_or_an_idle_connection_says_nothing_against_a_link() {
     for _ in 0..5 {
         world.carry(&mut kept_open, 10_000_000);
         world.now += ms(3000);
-        world
-            .learning
-            .advance(world.now, &Site::default(), |_| None);
+        world.learning.advance(world.now, &Site::default());
     }
     world.links = vec![link(10, 1.0), link(30, 1.0)];
     for number in 2..20 {
@@ -191,43 +192,11 @@ fn a_slow_host_or_an_idle_connection_says_nothing_against_a_link() {
 }
 
 #[test]
-fn a_link_that_carries_nothing_is_demoted_retried_and_restored() {
-    for most_bytes in [0, 300] {
-        let mut world = World::new(&[link(2, 100.0), link(30, 100.0)]);
-        world.links[0].most_bytes = most_bytes;
-        assert_eq!(world.downloads(10, 20_000), [0, 0, 1, 1, 0, 1, 1, 1, 1, 1]);
-        let reason = world.learning.why_demoted(world.now, 0).unwrap();
-        assert!(reason.contains("no data"), "{reason}");
-        world.now += ms(10_000);
-        assert_eq!(world.downloads(3, 20_000), [0, 1, 1]);
-        world.links[0].most_bytes = u32::MAX;
-        world.now += ms(20_000);
-        assert_eq!(world.downloads(3, 20_000), [0; 3]);
-        assert_eq!(world.learning.demoted(world.now), LinkSet::NONE);
-    }
-}
-
-#[test]
 fn a_link_that_carries_little_is_demoted() {
     let mut world = World::new(&[link(2, 0.5), link(30, 100.0)]);
     assert_eq!(world.downloads(3, 1_000_000), [0, 1, 1]);
     let reason = world.learning.why_demoted(world.now, 0).unwrap();
     assert!(reason.starts_with("it carries 0.50 Mbit/s"), "{reason}");
-}
-
-#[test]
-fn hosts_that_say_little_demote_nothing() {
-    for pattern in [
-        &[100][..],
-        &[100, 100, 50_000],
-        &[100, 100, 100, 50_000, 100, 50_000],
-    ] {
-        let mut world = World::new(&[link(10, 100.0), link(30, 100.0)]);
-        let sizes = pattern.iter().cycle().take(100);
-        let links: Vec<_> = sizes.map(|bytes| world.download(*bytes)).collect();
-        assert!(count(&links, 1) <= 2, "{links:?}");
-        assert_eq!(world.learning.demoted(world.now), LinkSet::NONE);
-    }
 }
 
 #[test]
@@ -270,13 +239,36 @@ fn a_lasting_slowdown_is_not_forgiven() {
 }
 
 #[test]
-fn only_a_host_that_serves_files_loses_its_soft_affinity() {
-    for (bytes, is_overruled) in [(5000, false), (1_000_000, true)] {
+fn only_a_host_that_serves_files_is_planned_as_bulk() {
+    for (bytes, is_bulk) in [(5000, 0), (1_000_000, 1)] {
         let mut world = World::new(&[link(40, 100.0), link(46, 100.0)]);
         world.downloads(3, bytes);
-        let (now, host, both) = (world.now, world.host, LinkSet(0b11));
-        let mut plan = |remembered| world.learning.plan(now, host, both, LinkSet(remembered));
-        assert!(!plan(0b01).overrules_soft_affinity);
-        assert_eq!(plan(0b10).overrules_soft_affinity, is_overruled);
+        assert_eq!(world.learning.plan(world.now, world.host).is_bulk, is_bulk);
+    }
+}
+
+#[test]
+fn the_datapath_is_told_only_of_a_plan_that_has_changed() {
+    let mut world = World::new(&[link(10, 100.0), link(30, 100.0)]);
+    world.downloads(20, 5000);
+    assert_eq!(world.learning.take_new_plans(world.now).len(), 1);
+    world.downloads(20, 5000);
+    assert_eq!(world.learning.take_new_plans(world.now).len(), 0);
+    world.download(5_000_000);
+    assert_eq!(world.learning.take_new_plans(world.now).len(), 1);
+}
+
+#[test]
+fn what_was_learned_follows_its_link_into_another_slot_until_it_is_stale() {
+    let mut world = World::new(&[link(10, 10.0), link(25, 200.0)]);
+    world.downloads(4, 3_000_000);
+    let mut links = verdicts(2, "").snapshot.links.clone();
+    let saved = serde_json::to_string(&world.learning.memory(world.now, &links)).unwrap();
+    links.iter_mut().for_each(|link| link.slot = 1 - link.slot);
+    for (age, first) in [(60, 0), (3600, 1)] {
+        let mut next = World::new(&[link(25, 200.0), link(10, 10.0)]);
+        (next.learning).restore(serde_json::from_str(&saved).unwrap(), next.now, &links);
+        next.now += Duration::from_secs(age);
+        assert_eq!(next.download(3_000_000), first);
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use lru::LruCache;
 use smart_default::SmartDefault;
-use synrace_common::{Address, Connection, ConnectionId, FlowKey, MAX_LINKS};
+use synrace_common::{Address, Connection, ConnectionId, MAX_LINKS};
 
 use super::estimate::Sums;
 use super::load::{DOWN, Load, Reservation, UP};
@@ -14,14 +14,12 @@ use super::load::{DOWN, Load, Reservation, UP};
 const MAX_FLOWS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 
 /// Ten segments.
-const INITIAL_WINDOW: f64 = 14_600.0;
+pub const INITIAL_WINDOW: f64 = 14_600.0;
 /// For a flow whose handshake was not timed.
 const ASSUMED_RTT: Duration = Duration::from_millis(50);
 
 /// Less than this in one direction is no step of a transfer, but the other direction's requests.
 const LEAST_STEP: u64 = 4096;
-/// A flow that has got this far has shown that its link carries data.
-const PLENTY: u64 = 16_384;
 
 const SHORTEST_SAMPLE: Duration = Duration::from_millis(250);
 /// A flow that has made no step for this long has finished, or is waiting for its application.
@@ -56,8 +54,6 @@ pub enum Observation {
     Sample(Sample),
     /// The bytes of a flow's first transfer, by direction.
     Size(Address, [u64; 2]),
-    /// What a new flow on this link carried, up to the point where that was plenty.
-    Delivered(Address, usize, [u64; 2]),
     /// With its bytes a second, from the first answer on.
     Finished(Connection, f64),
 }
@@ -101,7 +97,6 @@ struct Transfer {
     directions: [Direction; 2],
     lost_at: Option<Instant>,
     has_reported_size: bool,
-    has_reported_delivery: bool,
     is_watched: bool,
 }
 
@@ -223,11 +218,6 @@ impl Transfer {
         }))
     }
 
-    fn report_delivery(&mut self, id: ConnectionId) -> Option<Observation> {
-        let is_first = !std::mem::replace(&mut self.has_reported_delivery, true);
-        is_first.then(|| Observation::Delivered(id.key.remote_address, self.slot, self.bytes()))
-    }
-
     /// For a flow that has finished or gone quiet.
     fn close(&mut self, id: ConnectionId, links: &mut Links) -> Vec<Observation> {
         let is_first = !std::mem::replace(&mut self.has_reported_size, true);
@@ -238,8 +228,7 @@ impl Transfer {
                 load.release(reservation);
             }
         }
-        let totals = [size, self.report_delivery(id)];
-        totals.into_iter().chain(samples).flatten().collect()
+        samples.into_iter().chain([size]).flatten().collect()
     }
 }
 
@@ -279,12 +268,12 @@ impl Transfers {
         self.flows.put(connection.id, flow);
     }
 
-    /// For a flow that is under way, whose size and delivery can no longer be known.
+    /// For a flow that is under way, whose size can no longer be known.
     pub fn adopt(&mut self, now: Instant, connection: &Connection, expected: [f64; 2]) {
         self.open(now, connection, None, expected);
         if let Some(flow) = self.flows.get_mut(&connection.id) {
             flow.opened_at = None;
-            (flow.has_reported_size, flow.has_reported_delivery) = (true, true);
+            flow.has_reported_size = true;
         }
     }
 
@@ -324,16 +313,10 @@ impl Transfers {
             return Vec::new();
         }
         let samples = [DOWN, UP].map(|direction| flow.step(now, id, direction, links));
-        let has_plenty = flow.bytes().iter().any(|bytes| *bytes >= PLENTY);
-        let plenty = has_plenty.then(|| flow.report_delivery(id)).flatten();
-        samples.into_iter().chain([plenty]).flatten().collect()
+        samples.into_iter().flatten().collect()
     }
 
-    pub fn look_at_quiet_flows(
-        &mut self,
-        now: Instant,
-        acks: impl Fn(&FlowKey) -> Option<[u32; 2]>,
-    ) -> Vec<Observation> {
+    pub fn look_at_quiet_flows(&mut self, now: Instant) -> Vec<Observation> {
         let mut observations = Vec::new();
         while let Some((_, id)) = self.watch.pop_front_if(|(due, _)| *due <= now) {
             let Some(flow) = self.flows.peek_mut(&id) else {
@@ -344,12 +327,6 @@ impl Transfers {
             if flow.is_watched {
                 self.watch.push_back((now + QUIET, id));
                 continue;
-            }
-            // Too little to be reported may still be an answer.
-            if !flow.has_reported_delivery
-                && let Some(acks) = acks(&id.key)
-            {
-                flow.count(now, acks, &mut self.links);
             }
             observations.extend(flow.close(id, &mut self.links));
         }

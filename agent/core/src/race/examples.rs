@@ -21,8 +21,11 @@ pub fn answer(client_isn: u32, link: usize, rtt_ms: u64) -> Answer {
 }
 
 pub fn won(answer: Answer) -> Event<'static> {
-    let picked = LinkSet::NONE;
-    Event::Won { answer, picked }
+    Event::Won {
+        answer,
+        picked: LinkSet::NONE,
+        placed: 0,
+    }
 }
 
 pub fn held(answer: Answer) -> Event<'static> {

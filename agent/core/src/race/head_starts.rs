@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use synrace_common::{Affinity, Answer, Connection, ConnectionId, LinkSet, Site};
+use synrace_common::{
+    Affinity, Algorithm, Answer, BULK_HEAD_START_PERCENT, Connection, ConnectionId, LinkSet, Plan,
+    Site,
+};
 
-use crate::learning::{Advice, Handicaps, Plan};
+use crate::learning::Handicaps;
 use crate::snapshot::Verdicts;
 
 /// After the first answer. The client repeats its SYN a second after it began, which ends the wait.
@@ -52,39 +55,51 @@ impl HeldRace {
 
     /// The links that have answered, or work and may yet.
     pub fn contenders(&self, site: &Site) -> LinkSet {
-        let healthy = site.healthy[self.latest.connection.id.key.family()];
-        self.latest.entrants & healthy & !self.latest.refused | self.held()
+        let working = site.working_for_tcp(self.latest.connection.remote());
+        self.latest.entrants & working & !self.latest.refused | self.held()
+    }
+
+    fn first_rtt(&self) -> Duration {
+        (self.answers.first().and_then(|answer| answer.rtt)).unwrap_or_default()
     }
 
     fn held(&self) -> LinkSet {
         self.answers.iter().map(|answer| answer.slot).collect()
     }
 
-    /// Adds to `advice` what follows from the configuration: fixed handicaps, tiers and affinity.
-    pub fn handicaps(&self, verdicts: &Verdicts, advice: Advice) -> Handicaps {
+    /// Adds to what `adaptive` has `learned` what follows from the configuration: fixed handicaps, tiers
+    /// and affinity.
+    pub fn handicaps(&self, verdicts: &Verdicts, learned: Handicaps) -> Handicaps {
         let (config, connection) = (&verdicts.snapshot.config, self.latest.connection);
-        let first_rtt = self.answers.first().and_then(|answer| answer.rtt);
-        let soft = Duration::from_millis(config.soft_affinity_ms.into())
-            .max(first_rtt.unwrap_or_default() * config.soft_affinity_percent / 100);
+        let mut handicaps = learned;
+        (verdicts.snapshot.links.iter()).for_each(|link| handicaps[link.slot] += link.handicap);
+        let soft = match self.answers.first() {
+            Some(first) if self.plan.is_bulk != 0 => {
+                (self.first_rtt() + handicaps[first.slot]) * BULK_HEAD_START_PERCENT / 100
+            }
+            _ => Duration::from_millis(config.soft_affinity_ms.into())
+                .max(self.first_rtt() * config.soft_affinity_percent / 100),
+        };
         let others = if self.remembered.is_empty() {
             LinkSet::NONE
         } else {
             !self.remembered
         };
         let is_soft = connection.affinity == Affinity::SOFT;
-        let mut handicaps = advice.handicaps;
-        for link in &verdicts.snapshot.links {
-            let is_behind =
-                is_soft && !self.plan.overrules_soft_affinity && others.contains(link.slot);
-            handicaps[link.slot] += link.handicap + soft * is_behind.into();
-        }
+        (others.slots()).for_each(|slot| handicaps[slot] += soft * is_soft.into());
         let outranking = verdicts.site.outranking[connection.id.key.family()];
         let standby = LinkSet::ALL.filter(|slot| outranking[slot].intersects(self.latest.entrants));
         // Each kind of last resort comes after all that is left, however large those handicaps are.
         let mut left = self.contenders(&verdicts.site);
         let mut ranks = Vec::new();
         let against_affinity = if is_soft { LinkSet::NONE } else { others };
-        for last_resorts in [[standby, against_affinity], advice.last_resorts].concat() {
+        let is_adaptive = connection.algorithm == Algorithm::ADAPTIVE;
+        let (demoted, trial) = (
+            verdicts.site.demoted.filter(|_| is_adaptive),
+            self.plan.trial,
+        );
+        let untried = (!trial).filter(|_| !trial.is_empty());
+        for last_resorts in [standby, against_affinity, demoted & !trial, untried] {
             if left.intersects(last_resorts) && left.intersects(!last_resorts) {
                 ranks.push(left & last_resorts);
                 left &= !last_resorts;
@@ -105,7 +120,12 @@ impl HeldRace {
         let score = |answer: &HeldAnswer| answer.at - first + handicaps[answer.slot];
         let (place, leader) =
             (self.answers.iter().enumerate()).min_by_key(|(_, answer)| score(answer))?;
-        let silent = contenders & !self.held();
+        // No link answers sooner than it ever has.
+        let silent = (contenders & !self.held()).filter(|slot| {
+            let soonest = Duration::from_micros(self.plan.least_rtt_us[slot].into());
+            let is_timed = !self.first_rtt().is_zero();
+            !is_timed || soonest.saturating_sub(self.first_rtt()) + handicaps[slot] < score(leader)
+        });
         let awaited = silent.slots().map(|slot| handicaps[slot]).min();
         let wait = awaited.map_or(Duration::ZERO, |least| score(leader).saturating_sub(least));
         Some((place, first + wait.min(LONGEST_WAIT)))
@@ -286,12 +306,11 @@ mod tests {
     fn a_last_resort_comes_after_a_link_with_any_handicap() {
         let (mut held, mut verdicts) = (HeadStarts::default(), verdicts(3, ""));
         verdicts.site.outranking[0][2] = LinkSet(0b011);
-        let advice = Advice {
-            handicaps: [0, 9000, 0, 0, 0, 0, 0, 0].map(ms),
-            last_resorts: [LinkSet::of(0), NONE],
-        };
-        let race = held.hold(Instant::now(), &answer(0, 0, 10), NONE, &[]);
-        let handicaps = race.handicaps(&verdicts, advice);
+        verdicts.site.demoted = LinkSet::of(0);
+        let mut first = answer(0, 0, 10);
+        first.connection.algorithm = Algorithm::ADAPTIVE;
+        let race = held.hold(Instant::now(), &first, NONE, &[]);
+        let handicaps = race.handicaps(&verdicts, [0, 9000, 0, 0, 0, 0, 0, 0].map(ms));
         assert_eq!(handicaps[..3], [9500, 9000, 10_000].map(ms));
     }
 
@@ -305,8 +324,35 @@ mod tests {
             let (mut held, mut first) = (HeadStarts::default(), answer(0, 0, rtt));
             first.connection.affinity = affinity;
             let race = held.hold(Instant::now(), &first, LinkSet::of(1), &[]);
-            let handicaps = race.handicaps(&verdicts(2, ""), Advice::default());
+            let handicaps = race.handicaps(&verdicts(2, ""), Handicaps::default());
             assert_eq!(handicaps[..2], [ms(head_start), ms(0)]);
+        }
+    }
+
+    #[test]
+    fn only_a_host_that_serves_files_loses_most_of_its_soft_affinity() {
+        let (mut held, mut first) = (HeadStarts::default(), answer(0, 0, 100));
+        first.connection.affinity = Affinity::SOFT;
+        let race = held.hold(Instant::now(), &first, LinkSet::of(1), &[]);
+        race.plan.is_bulk = 1;
+        assert_eq!(
+            race.handicaps(&verdicts(2, ""), Handicaps::default())[..2],
+            [ms(3), ms(0)]
+        );
+    }
+
+    #[test]
+    fn nobody_waits_for_a_link_that_has_never_been_quick_enough() {
+        for (least_ms, is_decided) in [(109, false), (110, true)] {
+            let (mut held, now, first) = (HeadStarts::default(), Instant::now(), answer(0, 0, 10));
+            held.hold(now, &first, NONE, &[]).plan.least_rtt_us[1] = least_ms * 1000;
+            let decision = held.judge(
+                now,
+                first.connection.id,
+                &verdicts(2, "").site,
+                first_is_handicapped,
+            );
+            assert_eq!(decision.is_some(), is_decided);
         }
     }
 }

@@ -11,12 +11,12 @@ mod resets;
 
 use std::time::{Duration, Instant};
 
-use synrace_common::{Algorithm, ConnectionId, Event, FlowKey, LinkSet, MAX_LINKS};
+use synrace_common::{Algorithm, ConnectionId, Event, LinkSet, MAX_LINKS};
 
 use crate::config;
-use crate::learning::{Advice, Learning};
+use crate::learning::{Handicaps, Learning, Memory};
 use crate::rtt::Rtt;
-use crate::snapshot::Verdicts;
+use crate::snapshot::{Snapshot, Verdicts};
 use early_fragments::EarlyFragments;
 use head_starts::HeadStarts;
 use losers::Losers;
@@ -39,6 +39,10 @@ pub struct Races {
     pub resets: ResetQueue,
     /// For the caller to let arrive once more, each on its link.
     pub replays: Vec<(usize, Vec<u8>)>,
+}
+
+fn uses_adaptive(config: &config::Config) -> bool {
+    config.uses(|used| used == config::Algorithm::Adaptive)
 }
 
 impl Races {
@@ -74,8 +78,7 @@ impl Races {
             } => {
                 let race = self.head_starts.hold(at, &answer, remembered, frame);
                 if race.is_new() && answer.connection.algorithm == Algorithm::ADAPTIVE {
-                    let (remote, contenders) = (answer.connection.remote(), race.contenders(site));
-                    race.plan = self.learning.plan(at, remote, contenders, remembered);
+                    race.plan = self.learning.plan(at, answer.connection.remote());
                 }
                 self.judge(now.max(at), answer.connection.id, verdicts);
             }
@@ -110,17 +113,11 @@ impl Races {
         deadlines.into_iter().flatten().min()
     }
 
-    /// `acks` reads a flow's counts from the datapath.
-    pub fn advance(
-        &mut self,
-        now: Instant,
-        verdicts: &Verdicts,
-        acks: impl Fn(&FlowKey) -> Option<[u32; 2]>,
-    ) {
+    pub fn advance(&mut self, now: Instant, verdicts: &Verdicts) {
         self.end_waits(now, now, verdicts);
         self.replays
             .extend(std::iter::from_fn(|| self.refusals.next_due(now)));
-        self.learning.advance(now, &verdicts.site, acks);
+        self.learning.advance(now, &verdicts.site);
     }
 
     /// For an agent that is stopping: releases every held SYN-ACK, and resets every silent loser.
@@ -144,9 +141,13 @@ impl Races {
     }
 
     pub fn demoted(&self, now: Instant, config: &config::Config) -> LinkSet {
-        match config.uses(|used| used == config::Algorithm::Adaptive) {
-            true => self.learning.demoted(now),
-            false => LinkSet::NONE,
+        self.learning.demoted(now).filter(|_| uses_adaptive(config))
+    }
+
+    pub fn memory(&self, now: Instant, snapshot: &Snapshot) -> Memory {
+        match uses_adaptive(&snapshot.config) {
+            true => self.learning.memory(now, &snapshot.links),
+            false => Memory::default(),
         }
     }
 
@@ -159,13 +160,11 @@ impl Races {
 
     fn judge(&mut self, now: Instant, race: ConnectionId, verdicts: &Verdicts) {
         let decision = self.head_starts.judge(now, race, &verdicts.site, |race| {
-            let (connection, mut advice) = (race.latest.connection, Advice::default());
-            if connection.algorithm == Algorithm::ADAPTIVE {
-                let contenders = race.contenders(&verdicts.site);
-                advice =
-                    (self.learning).advise(now, connection.remote(), contenders, race.plan.trial);
-            }
-            race.handicaps(verdicts, advice)
+            let learned = match race.latest.connection.algorithm {
+                Algorithm::ADAPTIVE => self.learning.handicaps(now, &race.plan),
+                _ => Handicaps::default(),
+            };
+            race.handicaps(verdicts, learned)
         });
         if let Some((winner, frame)) = decision {
             if winner.algorithm == Algorithm::ADAPTIVE {
@@ -199,7 +198,7 @@ mod tests {
         let verdicts = verdicts(2, "[[wan]]\ninterface = 'wan3'\nhandicap_ms = 30");
         races.on_event(now, now, &held(answer(u32::MAX, 0, 10)), &verdicts);
         assert_eq!((races.due(), races.replays.len()), (Some(now + ms(30)), 0));
-        races.advance(now + ms(30), &verdicts, |_| None);
+        races.advance(now + ms(30), &verdicts);
         assert_eq!(races.replays, [(0, b"syn-ack".into())]);
         races.on_event(now, now, &won(answer(u32::MAX, 0, 0)), &verdicts);
         assert_eq!(take_resets(&mut races), []);
@@ -211,9 +210,9 @@ mod tests {
     fn a_refusal_is_replayed_after_the_other_links_have_had_their_time() {
         let (mut races, now, verdicts) = (Races::default(), Instant::now(), verdicts(3, ""));
         races.on_event(now, now, &refused(answer(0, 1, 0)), &verdicts);
-        races.advance(now + ms(249), &verdicts, |_| None);
+        races.advance(now + ms(249), &verdicts);
         assert!(races.replays.is_empty());
-        races.advance(now + ms(250), &verdicts, |_| None);
+        races.advance(now + ms(250), &verdicts);
         assert_eq!(races.replays, [(1, b"rst".into())]);
     }
 }

@@ -2,6 +2,7 @@
 //! contender fares with them.
 
 mod lte;
+mod office;
 mod ofrp;
 mod ours;
 mod two_syn;
@@ -10,7 +11,7 @@ use anyhow::{Context, Result};
 
 use super::scenario::Scenario;
 
-pub const ALL: [&Scenario; 16] = [
+pub const ALL: [&Scenario; 20] = [
     &two_syn::PROPAGATION,
     &two_syn::QUEUEING,
     &two_syn::DROP,
@@ -26,6 +27,10 @@ pub const ALL: [&Scenario; 16] = [
     &ours::LOSSY,
     &ours::PROXY,
     &ours::BURST,
+    &office::RATE,
+    &office::RTT,
+    &office::BOTH,
+    &office::BACKUP,
     &lte::TRACES,
 ];
 

@@ -78,6 +78,9 @@ pub struct LinkStatus {
     pub srtt_seconds: Option<f64>,
     pub rttvar_seconds: Option<f64>,
     pub min_rtt_seconds: Option<f64>,
+    pub queueing_delay_seconds: Option<f64>,
+    pub jitter_seconds: Option<f64>,
+    pub loss_ratio: Option<f64>,
     pub fast_path: String,
     pub fast_path_reason: Option<String>,
 }
@@ -93,6 +96,9 @@ pub struct QuotaStatus {
 
 #[derive(Debug, Deserialize)]
 pub struct FamilyStatus {
+    /// An earlier release has none.
+    #[serde(default)]
+    pub failing: BTreeMap<String, String>,
     pub state: String,
     pub reason: Option<String>,
 }

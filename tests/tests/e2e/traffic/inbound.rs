@@ -63,7 +63,7 @@ fn a_server_on_the_wildcard_address_answers_on_each_link() {
 #[test]
 fn the_routers_own_connections_race_unless_they_are_bound() {
     let lab = firewalled(two_links()).build();
-    let agent = lab.start_agent_with_config(NO_AFFINITY);
+    let agent = lab.start_agent_with_config(&[NO_AFFINITY, UDP_BY_ROUTE].concat());
     for family in Family::BOTH {
         let server = addresses::server(family);
         assert_eq!(links_taken(&lab, &lab.router, server, 0), [2, 1]);

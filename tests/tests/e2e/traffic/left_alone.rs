@@ -66,7 +66,7 @@ fn a_route_out_of_a_link_without_ethernet_is_not_translated() {
         .owning("2001:db8:a::/64");
     let [first, second] = two_links();
     let lab = Site::with_links([first, second, vpn]).build();
-    let _agent = lab.start_agent_with_config(NO_AFFINITY);
+    let _agent = lab.start_agent_with_config(&[NO_AFFINITY, UDP_BY_ROUTE].concat());
     divert(&lab, 3, 3, 7003);
     for family in Family::BOTH {
         let client = addresses::client(family, 1);
@@ -90,7 +90,7 @@ fn a_management_port_with_the_best_default_route_answers_and_carries_nothing_els
     open_ports(&lab);
     let _agent = lab.start_agent(&format!(
         "--wan wan2 --wan wan3 --config {}",
-        lab.write_config(NO_AFFINITY)
+        lab.write_config(&[NO_AFFINITY, UDP_BY_ROUTE].concat())
     ));
     for family in Family::BOTH {
         let (management, server) = (lab.wan(1).address(family), addresses::server(family));

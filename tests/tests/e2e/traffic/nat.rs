@@ -15,7 +15,9 @@ use crate::support::{fast_path_packets, offload, pinned_flows};
 
 #[test]
 fn a_socket_keeps_its_link_and_port_for_every_destination() {
-    let lab = firewalled(two_links()).clients(2).build();
+    let lab = firewalled([Link::tap(ms(0)), Link::tap(ms(0))])
+        .clients(2)
+        .build();
     let _agent = lab.start_agent_with_config(NO_AFFINITY);
     for family in Family::BOTH {
         let sockets = [0, 1].map(|n| udp(&lab.clients[n], (family.any(), 6000)));

@@ -92,7 +92,7 @@ fn twins_are_told_apart(host: u8) {
         let agent = start(
             &lab,
             fast_path,
-            &format!("{NO_AFFINITY}[[rule]]\nport = 7002\nvia = [\"wan2\"]"),
+            &format!("{NO_AFFINITY}[[rule]]\nport = 7002\nvia = [\"wan2\"]{UDP_BY_ROUTE}"),
         );
         for family in Family::BOTH {
             let server = addresses::server(family);

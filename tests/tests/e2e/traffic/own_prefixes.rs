@@ -54,10 +54,9 @@ fn a_routed_block_is_translated_only_on_the_other_link() {
             let [of_wan1, of_wan2] = [1, 2].map(|wan| public_host(&lab, wan, family));
             let server = (addresses::server(family), 0);
             let translated = lab.wan(2).address(family);
-            assert_eq!(
-                seen_as(&lab, lab.client(), of_wan1, server),
-                [translated, of_wan1]
-            );
+            wait_until("both protocols to take the quicker link", || {
+                seen_as(&lab, lab.client(), of_wan1, server) == [translated; 2]
+            });
             assert_eq!(seen_as(&lab, lab.client(), of_wan2, server), [of_wan2; 2]);
             for public in [of_wan1, of_wan2].map(|host| SocketAddr::new(host, 2080)) {
                 assert_reachable(&lab, public, lab.client(), public);

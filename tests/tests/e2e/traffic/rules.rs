@@ -76,6 +76,7 @@ fn the_first_match_wins_between_links_and_bypass() {
         "[[rule]]\nprotocol = \"tcp\"\nport = 7002\nvia = \"bypass\"\n",
         &for_client(1, "via = \"bypass\""),
         "[[rule]]\nport = 7002\nvia = [\"wan3\"]\n",
+        UDP_BY_ROUTE,
     ];
     let _agent = lab.start_agent_with_config(&(NO_AFFINITY.to_owned() + &rules.concat()));
     for family in Family::BOTH {

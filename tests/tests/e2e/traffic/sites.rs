@@ -10,7 +10,10 @@ pub use crate::support::NO_AFFINITY;
 /// The kernel routes to `wan1`, so with this every packet has to change links.
 pub const ALL_VIA_WAN2: &str = "[[rule]]\nvia = [\"wan2\"]\nfallback = \"drop\"\n";
 
-/// Races go to `wan2`, and what is not raced to `wan1`.
+/// With this last in a file, UDP follows the routes and not what has been measured.
+pub const UDP_BY_ROUTE: &str = "\n[[rule]]\nprotocol = 'udp'\nalgorithm = 'failover'\n";
+
+/// Races go to `wan2`, and the kernel routes to `wan1`.
 pub fn two_links() -> [Link; 2] {
     [Link::tap(ms(40)), Link::tap(ms(0))]
 }

@@ -203,7 +203,7 @@ fn updates_notifies_and_signed_queries_are_not_raced() {
     let lab = slow_and_fast().build();
     let _unbound = start_unbound(&lab, &[1, 2]);
     let agent = lab.start_agent("");
-    let mut unused_link = lab.wan(2).capture();
+    let mut links = [1, 2].map(|wan| lab.wan(wan).capture());
     for family in Family::BOTH {
         for kind in [
             "+opcode=update",
@@ -215,7 +215,8 @@ fn updates_notifies_and_signed_queries_are_not_raced() {
         }
     }
     assert_eq!(races(&agent, "dns"), 0);
-    assert_eq!(unused_link.count(|sent| sent.destination.port() == 53), 0);
+    let sent = (links.each_mut()).map(|link| link.count(|sent| sent.destination.port() == 53));
+    assert_eq!(sent[0] + sent[1], 6);
 }
 
 #[test]

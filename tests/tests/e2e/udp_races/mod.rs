@@ -4,9 +4,9 @@ mod dns;
 mod quic;
 mod quic_programs;
 
-use synrace_lab::{Agent, Host, wait_until};
+use synrace_lab::{Agent, Host};
 
-use crate::support::drops;
+use crate::support::{await_udp_sockets, drops};
 
 fn races(agent: &Agent, protocol: &str) -> u64 {
     agent.metric(&format!(
@@ -20,13 +20,6 @@ fn wins(agent: &Agent, protocol: &str) -> [u64; 2] {
             r#"synrace_udp_wins_total{{protocol="{protocol}",wan="wan{wan}"}}"#
         )) as u64
     })
-}
-
-fn await_udp_sockets(host: &Host, port: u16, count: usize) {
-    wait_until("the server to listen", || {
-        let sockets = host.run(&format!("ss -Hnul sport = :{port}"));
-        sockets.lines().count() >= count
-    });
 }
 
 /// Datagrams that found no socket, each of which the host answered with an ICMP error.

@@ -165,21 +165,21 @@ fn a_quick_link_that_loses_the_answers_breaks_a_handshake_that_works_unraced() {
         let lab = site.build();
         filter_at_isp(&lab.wan(2).isp, "transit", "drop");
         let _server = Server::start(&lab.server, kind, 443);
-        let agent = lab.start_agent_with_config("");
+        // A new agent each time, which has not yet found out that the link is dead.
         for family in Family::BOTH {
+            let mut agent = lab.start_agent_with_config(crate::traffic::sites::UDP_BY_ROUTE);
             fetch(&lab, family);
-        }
-        assert_eq!(races(&agent, "quic"), 0);
+            assert_eq!(races(&agent, "quic"), 0);
+            agent.down();
 
-        lab.write_config(EVERY_FLOW_RACES);
-        agent.order("reload");
-        let mut good_link = lab.wan(1).capture();
-        for family in Family::BOTH {
+            let mut agent = lab.start_agent_with_config(EVERY_FLOW_RACES);
+            let mut good_link = lab.wan(1).capture();
             let impatient = "--initial-rtt=50ms --handshake-timeout=1s";
             let outcome = Client::new(lab.client()).fetch(server(family), impatient);
             assert!(outcome.is_err(), "{kind:?} {family:?}");
+            assert!(good_link.count(|packet| packet.destination.port() == 443) >= 1);
+            assert_eq!((races(&agent, "quic"), wins(&agent, "quic")), (1, [0, 0]));
+            agent.down();
         }
-        assert_eq!((races(&agent, "quic"), wins(&agent, "quic")), (2, [0, 0]));
-        assert!(good_link.count(|packet| packet.destination.port() == 443) >= 2);
     }
 }

@@ -53,7 +53,7 @@ pub struct Packet {
     pub transport: Transport,
     tcp_options: Vec<u8>,
     payload: Vec<u8>,
-    ttl: u8,
+    pub ttl: u8,
     /// Each is a word of IPv4 options, or an IPv6 extension header of this type.
     extensions: Vec<IpNumber>,
     part: Part,

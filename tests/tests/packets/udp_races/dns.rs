@@ -15,7 +15,10 @@ fn the_first_answer_wins_and_tells_nothing_about_health() {
         router.assert_delivers(2, &answer);
         assert_eq!([0, 1].map(|link| router.hear(link, &answer)), [LOST, LOST]);
         assert_eq!(router.score(DNS), (1, [0, 0, 1]));
-        assert_eq!(router.take_news(), []);
+        assert_eq!(
+            router.take_news(),
+            [2, 0, 1].map(|link| (synrace_common::EventKind::LOOKED_UP, link))
+        );
         let hops = router.read::<Learned>("learned").hops.concat();
         assert!(hops.iter().all(|hop| hop.asked_at | hop.heard_at == 0));
     });

@@ -92,6 +92,11 @@ fn they_leave_a_dead_link_unless_their_rule_forbids_it() {
          [[rule]]\nlan = 'lan'\nprotocol = 'udp'\nport = 69\ndscp = 10\nvia = ['wan1']\nfallback = 'drop'"
     ));
     assign_helpers(&lab);
+    wait_until("the agent to notice the helpers", || {
+        lab.router
+            .run("nft list tables")
+            .contains("synrace_helpers")
+    });
     let phones = Family::BOTH.map(|family| Phone::on(&lab, family));
     let await_phones_on = |wan| {
         for phone in &phones {

@@ -1,0 +1,53 @@
+//! Whether an answer came from nearer than its sender can be.
+
+use synrace_common::{Address, MAX_LINKS};
+
+use crate::health::delays::{Delays, Sighting, Source};
+
+/// Further out, two packets' ways back often differ by a hop or two.
+pub const ACCESS_HOPS: u8 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sign {
+    /// The host's pings come from just as far.
+    Vouched,
+    Unknown,
+    /// It is nearer than on another link, or than any host has been on this one.
+    Weak,
+    /// It is nearer than the same host's pings on the same link.
+    Strong,
+}
+
+/// `elsewhere` are the same question's answers on other links, beside those that `delays` has.
+pub fn of(
+    seen: Sighting,
+    host: Address,
+    slot: usize,
+    delays: &Delays,
+    elsewhere: &[Sighting],
+) -> Sign {
+    let is_nearer = |hops: u8| seen.hops <= ACCESS_HOPS && seen.hops < hops;
+    let ping = delays.sighting(host, slot, Source::Ping);
+    match ping {
+        Some(ping) if is_nearer(ping.hops) || seen.is_far_quicker_than(ping) => {
+            return Sign::Strong;
+        }
+        // The gateway may answer pings in everyone's name too.
+        Some(ping) if ping.hops > 0 => return Sign::Vouched,
+        _ => {}
+    }
+    let others = (0..MAX_LINKS)
+        .filter(|other| *other != slot)
+        .flat_map(|other| {
+            [Source::Handshake, Source::Ping].map(|source| delays.sighting(host, other, source))
+        });
+    let others = others.flatten().chain(elsewhere.iter().copied());
+    let floor = delays
+        .least_hops(host.family(), slot)
+        .filter(|hops| *hops > 0);
+    // Links differ in length, so the others count only while this one's own pings say nothing.
+    match floor.or(others.map(|other| other.hops).min()) {
+        Some(hops) if is_nearer(hops) => Sign::Weak,
+        _ => Sign::Unknown,
+    }
+}

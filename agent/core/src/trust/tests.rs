@@ -1,0 +1,117 @@
+//! Portals, in simulated time. The tests in `tests/tests/e2e/liars/` have the real thing.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use synrace_common::{Answer, Connection};
+
+use super::*;
+use crate::health::delays::Source;
+use crate::race::examples::{ms, won};
+
+/// Hops away.
+const PORTAL: u8 = 1;
+const SERVER: u8 = 9;
+
+struct World {
+    trust: Trust,
+    delays: Delays,
+    now: Instant,
+}
+
+impl World {
+    fn new() -> Self {
+        let (trust, delays) = Default::default();
+        Self {
+            trust,
+            delays,
+            now: Instant::now(),
+        }
+    }
+
+    /// A request on `link` that gets so many bytes. The other link's copy reaches the real server.
+    fn fetch(&mut self, link: usize, host: u8, hops: u8, bytes: u32) {
+        let mut connection = Connection {
+            link,
+            choices: LinkSet(0b11),
+            ..Connection::default()
+        };
+        let host = IpAddr::from([203, 0, 113, host]).into();
+        connection.id.key.remote_address = host;
+        for (slot, hops) in [(link, hops), (1 - link, SERVER)] {
+            let seen = Sighting::new(Some(ms(5) * hops.into()), 64 - hops);
+            self.delays
+                .add(self.now, host, slot, Source::Handshake, seen);
+        }
+        let (rtt, ttl) = (Some(ms(5) * hops.into()), 64 - hops);
+        self.trust.on_event(
+            self.now,
+            &won(Answer {
+                connection,
+                rtt,
+                ttl,
+                ..Answer::default()
+            }),
+            &self.delays,
+        );
+        (connection.client_seq, connection.acks[0]) = (300, bytes + 2);
+        self.trust
+            .on_event(self.now, &Event::Finished(connection), &self.delays);
+    }
+
+    fn distrust(&mut self) -> Distrust {
+        let mut distrust = Distrust::default();
+        self.trust.advance(self.now, &self.delays, |_| None);
+        self.trust.place(&mut distrust);
+        distrust
+    }
+}
+
+#[test]
+fn three_hosts_that_send_nothing_or_one_page_demote_a_link() {
+    for (hops, bytes) in [(SERVER, 0), (PORTAL, 200), (PORTAL, 30_000)] {
+        let mut world = World::new();
+        (1..=3).for_each(|host| world.fetch(0, host, hops, bytes));
+        assert_eq!(world.distrust().lying, LinkSet::of(0), "{bytes}");
+    }
+}
+
+#[test]
+fn one_host_takes_a_second_opinion() {
+    for (elsewhere, lying) in [(0, LinkSet::NONE), (50_000, LinkSet::of(0))] {
+        let mut world = World::new();
+        (0..2).for_each(|_| world.fetch(0, 1, SERVER, 0));
+        assert_eq!(
+            (world.distrust().doubted, world.distrust().lying),
+            (LinkSet::of(0), LinkSet::NONE)
+        );
+        world.fetch(1, 1, SERVER, elsewhere);
+        (0..5).for_each(|_| world.fetch(0, 1, SERVER, 0));
+        assert_eq!(
+            (world.distrust().doubted, world.distrust().lying),
+            (LinkSet::NONE, lying)
+        );
+    }
+}
+
+#[test]
+fn short_or_equal_answers_from_far_away_are_no_evidence() {
+    let mut world = World::new();
+    for (host, bytes) in (1..30).zip([100, 100, 100, 30_000, 30_000, 30_000].into_iter().cycle()) {
+        world.fetch(0, host, SERVER, bytes);
+        assert!((world.distrust().doubted | world.distrust().lying).is_empty());
+    }
+}
+
+#[test]
+fn a_liar_that_looks_far_away_is_tried_ever_more_rarely_until_it_delivers() {
+    let mut world = World::new();
+    (1..=3).for_each(|host| world.fetch(0, host, SERVER, 0));
+    let trials = [29, 1, 59, 1, 120].map(|seconds| {
+        world.now += Duration::from_secs(seconds);
+        world.distrust().trial
+    });
+    assert_eq!(trials, [0, 1, 1, 2, 3]);
+    world.fetch(0, 4, SERVER, 50_000);
+    assert_eq!(world.distrust().lying, LinkSet::NONE);
+}
