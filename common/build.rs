@@ -39,7 +39,8 @@ impl ParseCallbacks for Conventions {
 
     /// `Pod` refuses a struct with padding, whose bytes would reach the kernel undefined.
     fn add_derives(&self, info: &DeriveInfo) -> Vec<String> {
-        let default = (info.name != "Rulebook").then_some("Default");
+        let default = (!["Rulebook", "RuleLabels", "Label", "Pool"].contains(&info.name))
+            .then_some("Default");
         let derives = ["bytemuck::Pod", "bytemuck::Zeroable"].into_iter();
         derives.chain(default).map(String::from).collect()
     }

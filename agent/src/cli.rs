@@ -4,14 +4,19 @@ use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{CommandFactory, Parser, Subcommand};
 use serde::Serialize;
 
 use crate::config::{self, Options, key_file};
+use crate::flows::FlowTable;
+use crate::flows::hosts::Meter;
 use crate::folders::Folders;
 use crate::report::explanation::Question;
+use crate::report::flows::Filter;
 use crate::report::text::printable;
 use crate::serve::client;
 use crate::serve::protocol::{Reply, Request};
@@ -47,11 +52,22 @@ enum Command {
     },
     /// List the live flows and the link of each
     Flows {
+        #[command(flatten)]
+        filter: Filter,
+        /// End the flows that are listed, which takes a filter and a running agent
+        #[arg(long, requires = "filter")]
+        kill: bool,
         /// Print JSON, for scripts
         #[arg(long)]
         json: bool,
     },
-    /// Watch the links and the latest races, until `q` is pressed
+    /// Show each LAN host's flows, rate and bytes, on each link
+    Hosts {
+        /// Print JSON, for scripts
+        #[arg(long)]
+        json: bool,
+    },
+    /// Watch the links, the busiest hosts and the latest races, until `q` is pressed
     Top,
     /// Say which rule and links a new connection would get, and why
     Explain {
@@ -136,10 +152,25 @@ fn execute(command: Command, folders: &Folders) -> Result<()> {
             }
             _ => bail!(client::WRONG_ANSWER),
         },
-        Command::Flows { json } => {
+        Command::Flows { filter, kill, json } => {
             hub::require_absence("flows")?;
             preflight::require_privileges()?;
-            report::flows::print(&mut out, folders, json)?;
+            let table = FlowTable::open(&folders.pin_dir)?;
+            table.check(&filter)?;
+            report::flows::print(&mut out, json, |print| table.for_each(&filter, print))?;
+            out.flush()?;
+            if kill && let Reply::Killed(count) = client::ask(folders, &Request::Kill(filter))? {
+                eprintln!("ended {count} flows");
+            }
+        }
+        Command::Hosts { json } => {
+            hub::require_absence("hosts")?;
+            preflight::require_privileges()?;
+            let mut meter = Meter::new(&folders.pin_dir);
+            meter.read()?;
+            thread::sleep(Duration::from_secs(1));
+            meter.read()?;
+            print(&mut out, &meter.hosts, json)?;
         }
         // Its terminal may have hung up, and then cannot be flushed.
         Command::Top => return hub::require_absence("top").and_then(|()| top::run(folders)),

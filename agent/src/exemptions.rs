@@ -96,7 +96,7 @@ fn pattern(flows: &Flows) -> Pattern {
         protocols: Some(flows.protocols.iter().copied().collect()),
         source_ports: Some(flows.source_ports.clone()),
         ports: Some(flows.destination_ports.clone()),
-        lans: Some(flows.lans.iter().copied().collect()),
+        lans: Some(flows.lans.iter().map(|lan| *lan..=*lan).collect()),
         ..Pattern::default()
     }
 }

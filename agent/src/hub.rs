@@ -105,6 +105,7 @@ impl Hub {
                         Request::Stop => break,
                         Request::Overview => Err(only_for_routers("top")),
                         Request::Explain(_) => Err(only_for_routers("explain")),
+                        Request::History | Request::Kill(_) => Err(only_for_routers("flows")),
                         Request::Drain(_) => Err(only_for_routers("drain")),
                         Request::Undrain(_) => Err(only_for_routers("undrain")),
                     };

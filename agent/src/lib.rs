@@ -7,6 +7,7 @@ mod config;
 mod control;
 mod datapath;
 mod exemptions;
+mod flows;
 mod folders;
 mod hub;
 mod install;

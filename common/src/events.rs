@@ -96,6 +96,7 @@ pub struct Connection {
     pub acks: [u32; 2],
     /// Where the client's latest segment ended.
     pub client_seq: u32,
+    pub label: u16,
 }
 
 /// One link's answer to a SYN, and the state of the race at that moment.
@@ -164,6 +165,7 @@ impl<'a> Event<'a> {
             affinity: raw.affinity,
             acks: [raw.client_ack, raw.server_ack],
             client_seq: raw.client_seq,
+            label: raw.label,
         };
         let answer = Answer {
             connection,

@@ -1,6 +1,7 @@
 //! The datapath's types for Rust. They are generated from `ebpf/bpf/types.h`, which explains the
 //! fields.
 
+mod cache;
 mod events;
 mod link_set;
 mod matches;
@@ -18,7 +19,7 @@ pub use events::{
 };
 pub use generated::{Answer as AnswerKind, Event as EventRecord, *};
 pub use link_set::LinkSet;
-pub use matches::{Mark, Matches, Pattern};
+pub use matches::{Mark, Matches, Pattern, aligned_blocks};
 pub use synrace_net::Family;
 
 /// The version of the pinned maps' layout. It changes whenever a pinned type does.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use ipnet::{IpNet, Ipv4Subnets};
+use ipnet::IpNet;
 use synrace_net::Family;
 
 use crate::generated::{Address, MAX_RULES, MatchField, MatchKey, RuleSet};
@@ -24,9 +24,10 @@ pub struct Pattern {
     pub protocols: Option<Vec<u8>>,
     pub source_ports: Option<Vec<RangeInclusive<u16>>>,
     pub ports: Option<Vec<RangeInclusive<u16>>>,
-    pub dscp: Option<u8>,
+    pub dscps: Option<Vec<u8>>,
     /// By ifindex; `lo`'s stands for the router's own traffic.
-    pub lans: Option<Vec<u32>>,
+    pub lans: Option<Vec<RangeInclusive<u32>>>,
+    pub macs: Option<Vec<RangeInclusive<u64>>>,
     pub mark: Option<Mark>,
 }
 
@@ -55,11 +56,16 @@ impl Prefix {
         Self::new(&bytes, 16 + 128 - host_bits)
     }
 
-    /// Ports split into prefixes just as the addresses with those last 16 bits do.
-    fn of_ports(ports: &RangeInclusive<u16>) -> Vec<Self> {
-        let [first, last] = [ports.start(), ports.end()].map(|port| u32::from(*port).into());
-        Ipv4Subnets::new(first, last, 16)
-            .map(|net| Self::new(&net.addr().octets()[2..], u32::from(net.prefix_len()) - 16))
+    /// For a field of so many bytes.
+    fn of_range<T: Copy + Into<u128>>(range: &RangeInclusive<T>, bytes: usize) -> Vec<Self> {
+        let prefix = |(first, host_bits): (u128, u32)| {
+            Self::new(
+                &first.to_be_bytes()[16 - bytes..],
+                8 * bytes as u32 - host_bits,
+            )
+        };
+        aligned_blocks((*range.start()).into()..=(*range.end()).into())
+            .map(prefix)
             .collect()
     }
 
@@ -82,18 +88,29 @@ impl Pattern {
             each(&self.sources, |net| [Prefix::of_net(*net)]),
             each(&self.destinations, |net| [Prefix::of_net(*net)]),
             each(&self.protocols, |number| [Prefix::of_byte(*number)]),
-            each(&self.ports, Prefix::of_ports),
-            self.dscp.map(|dscp| vec![Prefix::of_byte(dscp)]),
-            each(&self.lans, |ifindex| {
-                [Prefix::new(&ifindex.to_be_bytes(), 32)]
-            }),
+            each(&self.ports, |ports| Prefix::of_range(ports, 2)),
+            each(&self.dscps, |dscp| [Prefix::of_byte(*dscp)]),
+            each(&self.lans, |ifindexes| Prefix::of_range(ifindexes, 4)),
             mark_byte(0),
             mark_byte(1),
             mark_byte(2),
             mark_byte(3),
-            each(&self.source_ports, Prefix::of_ports),
+            each(&self.source_ports, |ports| Prefix::of_range(ports, 2)),
+            each(&self.macs, |macs| Prefix::of_range(macs, 6)),
         ]
     }
+}
+
+/// Splits a range into prefixes, each as its first value and its number of host bits.
+pub fn aligned_blocks(range: RangeInclusive<u128>) -> impl Iterator<Item = (u128, u32)> {
+    let (first, last) = range.into_inner();
+    let block = move |first: u128| {
+        let room = (last.checked_sub(first)?.checked_add(1)).map_or(128, u128::ilog2);
+        Some((first, first.trailing_zeros().min(room)))
+    };
+    std::iter::successors(block(first), move |(first, bits)| {
+        block(first.checked_add(1u128.checked_shl(*bits)?)?)
+    })
 }
 
 fn each<T, P>(values: &Option<Vec<T>>, prefixes: impl Fn(&T) -> P) -> Option<Vec<Prefix>>
@@ -105,16 +122,18 @@ where
 
 const FIELDS: usize = MatchField::MATCH_FIELDS.0 as usize;
 
-/// By field, the rules that name each prefix.
+/// By field, the rules that name each prefix; and the fields that any rule names.
 #[derive(Default)]
-pub struct Matches([BTreeMap<Prefix, RuleSet>; FIELDS]);
+pub struct Matches([BTreeMap<Prefix, RuleSet>; FIELDS], u32);
 
 impl Matches {
     /// Takes the first `MAX_RULES`.
     pub fn of<'a>(patterns: impl IntoIterator<Item = &'a Pattern>) -> Self {
         let mut matches = Self::default();
         for (rule, pattern) in (0..MAX_RULES).zip(patterns) {
-            for (sets, prefixes) in matches.0.iter_mut().zip(pattern.fields()) {
+            for (field, (sets, prefixes)) in matches.0.iter_mut().zip(pattern.fields()).enumerate()
+            {
+                matches.1 |= u32::from(prefixes.is_some()) << field;
                 // Or a value that no rule names would find nothing in the trie, and rule nothing out.
                 sets.entry(Prefix::default()).or_default();
                 for prefix in prefixes.unwrap_or_else(|| vec![Prefix::default()]) {
@@ -132,8 +151,7 @@ impl Matches {
 
     /// Those that any rule asks about, as a bit mask.
     pub fn fields(&self) -> u32 {
-        let is_asked = |field: &usize| self.0[*field].keys().any(|prefix| prefix.bits > 0);
-        (0..FIELDS).filter(is_asked).map(|field| 1 << field).sum()
+        self.1
     }
 
     /// The trie finds only the longest prefix, so each also gets the rules of those around it.

@@ -1,13 +1,15 @@
 //! The generated structs' fields as the types that the rest of Rust uses.
 
+use std::ffi::c_char;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use bytemuck::Zeroable;
 use synrace_net::{Family, Interface};
 
 use crate::generated::{
-    Address, Answer, ArrivalKey, Bond, Counters, Flow, FlowCounts, FlowKey, FlowState, MAX_LANS,
-    MAX_LINKS, Port, Race, Resource, Rule, Rulebook, Served, Service, Site, Source,
+    Address, Answer, ArrivalKey, Bond, Counters, DNS_PORT, Flow, FlowCounts, FlowKey, FlowState,
+    Label, MAX_LANS, MAX_LINKS, NO_WINNER, Port, Race, Resource, Rule, Rulebook, Served, Service,
+    Site, Source,
 };
 use crate::link_set::LinkSet;
 
@@ -36,6 +38,15 @@ impl FlowKey {
         SocketAddr::new(self.remote_address.ip(), self.remote_port)
     }
 
+    /// At the port and the alias that an entry of `ports` leads to.
+    pub fn at(self, place: u32) -> Self {
+        Self {
+            wan_port: place as u16,
+            alias: (place >> 16) as u16,
+            ..self
+        }
+    }
+
     /// As an index into the datapath's arrays by family.
     pub fn family(&self) -> usize {
         self.remote_address.family() as usize
@@ -62,7 +73,20 @@ impl Flow {
 
     /// It has been given a link, and has not ended.
     pub fn is_open(&self) -> bool {
-        ![FlowState::RACING, FlowState::CLOSED].contains(&self.state)
+        matches!(
+            self.state,
+            FlowState::OPENING | FlowState::ESTABLISHED | FlowState::CLOSING
+        )
+    }
+
+    pub fn is_answered_query(&self, key: &FlowKey) -> bool {
+        (key.protocol, key.remote_port, self.state)
+            == (synrace_net::UDP, DNS_PORT, FlowState::ESTABLISHED)
+    }
+
+    /// No link has answered its SYN.
+    pub fn is_unanswered(&self, key: &FlowKey) -> bool {
+        key.protocol == synrace_net::TCP && self.race.winner == NO_WINNER
     }
 
     pub fn client(&self) -> SocketAddr {
@@ -113,9 +137,7 @@ impl Port {
     /// A name without an interface keeps its slot, and matches no packet.
     pub fn new(name: &str, interface: Option<&Interface>) -> Self {
         let mut port = Self::default();
-        for (stored, byte) in port.name.iter_mut().zip(name.bytes()) {
-            *stored = bytemuck::cast(byte);
-        }
+        store_text(&mut port.name, name);
         if let Some(interface) = interface {
             port.ifindex = interface.index;
             port.mtu = interface.mtu;
@@ -126,8 +148,7 @@ impl Port {
     }
 
     pub fn name(&self) -> String {
-        let mut parts = bytemuck::bytes_of(&self.name).split(|byte| *byte == 0);
-        String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned()
+        stored_text(&self.name)
     }
 }
 
@@ -151,6 +172,31 @@ impl Site {
             working
         }
     }
+}
+
+impl Label {
+    /// Takes as much of the name as fits.
+    pub fn named(name: &str) -> Self {
+        let mut label = Self {
+            is_in_use: 1,
+            ..Self::zeroed()
+        };
+        store_text(&mut label.name, name);
+        label
+    }
+
+    pub fn name(&self) -> String {
+        stored_text(&self.name)
+    }
+}
+
+fn store_text(field: &mut [c_char], text: &str) {
+    (field.iter_mut().zip(text.bytes())).for_each(|(stored, byte)| *stored = bytemuck::cast(byte));
+}
+
+fn stored_text(field: &[c_char]) -> String {
+    let mut parts = bytemuck::cast_slice(field).split(|byte: &u8| *byte == 0);
+    String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned()
 }
 
 impl Bond {

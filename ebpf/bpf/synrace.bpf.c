@@ -9,6 +9,7 @@
 #include "fast/forward.h"
 #include "forward/gateway.h"
 #include "hooks/explain.h"
+#include "hooks/hosts.h"
 #include "hooks/inbound.h"
 #include "hooks/lan_egress.h"
 #include "hooks/outbound.h"
@@ -104,6 +105,8 @@ int lan_ingress(struct __sk_buff *skb)
 	if (!is_new_arrival(skb) || !config)
 		return verdict_of(PASS);
 	outcome = outbound_fast_path(skb);
+	if (outcome == NEXT && config->notes_macs)
+		note_mac(skb);
 	if (outcome == NEXT && (config->skips_netfilter || is_plain_reset(skb)))
 		outcome = outbound_from_lan(skb);
 	return verdict_on_arrival(skb, outcome);
@@ -120,6 +123,8 @@ int lan_egress(struct __sk_buff *skb)
 	if (take_note(skb, NOTE_DONE) || take_note(skb, NOTE_NO_LEASE) || !is_untagged_ip(skb) ||
 	    !skb->ingress_ifindex || !config)
 		return verdict_of(PASS);
+	if (skb->ingress_ifindex == config->bond.devices[0])
+		count_bonded_download(skb);
 	link = link_index(config, skb->ingress_ifindex);
 	if (link != NO_LINK_INDEX && is_sent_from(skb, lan_at(config, lan_index(skb->ifindex))))
 		observe_forwarded(skb, config, link);

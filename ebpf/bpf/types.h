@@ -10,6 +10,11 @@
 #define MAX_SOURCES 4 /* of one uplink */
 #define ALL_LINKS 0xff
 #define MAX_RULES 1024
+#define MAX_RULE_LABELS 4096
+#define MAX_ALIASES 4096
+#define MAX_NAME 64
+#define POOL_SHARES 4096
+#define BY_BOND MAX_LINKS /* in place of a link */
 #define MAX_REASONS 32
 #define NO_LAN 0xff
 #define BOND_CLASSES 4
@@ -44,13 +49,15 @@ struct address {
 /*
  * The key holds neither the LAN's address nor the link's, so both directions find the same entry,
  * and one insertion claims the port on every link. Ports are in host order, for bpftool's readers.
+ * A flow that finds no port so may still claim one on a single alias, and then has that alias's ID.
  */
 struct flow_key {
 	struct address remote_address;
 	__u16 remote_port;
 	__u16 wan_port;
 	__u8 protocol;
-	__u8 unused[3];
+	__u8 unused;
+	__u16 alias;
 };
 
 enum flow_state {
@@ -119,6 +126,8 @@ enum resource {
 	QUEUE_SLOT = 8,  /* it is in `transients` */
 	CACHE_SLOT = 16, /* for its outbound packets; the next bit is for inbound ones */
 	USED_FAST_PATH = 64, /* so conntrack has to be told if it is reset */
+	RECORDED = 128,
+	KILLED = 256, /* so its server is reset too */
 };
 
 /* Why a flow stays on the kernel's path. */
@@ -160,9 +169,56 @@ struct flow {
 	__u32 ticket;     /* its place in `transients` */
 	__u32 screening;  /* the site's, when `exemptions` was worked out */
 	__u8 exemptions;
-	__u8 unused[3];
+	__u8 unused;
+	__u16 label; /* of its rule */
 	__u64 packets[2]; /* by direction; the fast path adds its own when a lease ends */
 	__u64 bytes[2];   /* from the IP header on */
+	__u32 started_at; /* in seconds */
+	__u16 started_ms;
+	__u16 alias; /* the tag of its public address, unless that is the link's own */
+};
+
+/* A flow as it was when it ended. */
+struct record {
+	struct flow_key key;
+	struct flow flow;
+	__u64 at_ns;
+};
+
+struct usage_key {
+	struct address host;
+	__u64 link;
+};
+
+/* Of the flows that have left the table. */
+struct usage {
+	__u64 bytes[2];
+};
+
+/* One of a link's further public addresses. It stays when it is removed, for its flows' records. */
+struct alias {
+	struct address address;
+	__u16 tag; /* its ID, plus MAX_ALIASES for each earlier use of that */
+	__u8 link;
+	__u8 is_in_use;
+	__u8 unused[4];
+};
+
+/* Each LAN address falls into one share, and so keeps one alias. */
+struct pool {
+	__u16 tags[POOL_SHARES];
+};
+
+/* What flows refer to a rule by. Unlike the rule's place, it lasts through a reload. */
+struct label {
+	char name[MAX_NAME];
+	__u16 aliases[2][MAX_LINKS]; /* its `public_address`, as tags */
+	__u8 is_for_one_host;        /* which then has those addresses' ports to itself */
+	__u8 is_in_use;
+};
+
+struct rule_labels {
+	__u16 ids[MAX_RULES];
 };
 
 /* A place in the queue of flows that a newer one may displace. */
@@ -206,6 +262,8 @@ struct host {
 	__u32 forwarded_at;    /* `forwards` has had no news of it since */
 	__u32 lan_ifindex;  /* the routes led there, */
 	__u32 checked_at;   /* at this time in jiffies */
+	__u8 mac[6];        /* only while a rule asks for it */
+	__u8 unused[2];
 };
 
 enum raced_protocol { RACED_DNS, RACED_QUIC, RACED_PROTOCOLS };
@@ -299,7 +357,7 @@ struct bonded_flow {
 	__u32 last_seen;
 	__u8 class;
 	enum flow_state state; /* by what the client has sent */
-	__u8 unused[2];
+	__u16 label;
 };
 
 struct prefix {
@@ -407,7 +465,10 @@ struct site {
 	__u32 screening;          /* a hash of what exempts flows from the fast path; 0 if nothing does */
 	__u32 exempting_fields;   /* those that the firewall's book asks about, as a bit mask */
 	struct distrust distrust;
-	__u64 spare[1];
+	link_set aliased[2];
+	__u8 logs_flows;
+	__u8 notes_macs;
+	__u32 names_version; /* changes with `aliases`, `pools` and `labels` */
 	struct link links[MAX_LINKS];
 	struct port lans[MAX_LANS];
 	struct bond bond;
@@ -427,6 +488,7 @@ enum match_field {
 	MATCH_LAN,
 	MATCH_MARK,
 	MATCH_SOURCE_PORT = MATCH_MARK + 4,
+	MATCH_MAC,
 	MATCH_FIELDS,
 };
 
@@ -665,6 +727,8 @@ struct event {
 	__u16 placed; /* for WON: its link's count in `activity` */
 	__u8 ttl;     /* of an answer */
 	__u8 unused;
+	__u16 label;
+	__u8 padding[6];
 };
 
 /* What settles a new flow's links. */
@@ -701,6 +765,7 @@ struct link_choice {
 enum update_kind {
 	EXPIRE,
 	STRAND,         /* ends a TCP flow as if its link had been given up */
+	KILL,           /* ends any flow */
 	UNCACHE,        /* frees its slots in the cache, and adds what they have counted */
 	RESET_LOSERS,   /* of a race that the agent has not heard of */
 	ADOPT,          /* takes it over from the table that is being replaced */

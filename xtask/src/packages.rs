@@ -61,6 +61,17 @@ pub const UDP_PEERS: &[Need] = &[
     need("openssl version", &["openssl"]),
 ];
 
+/// What the guides, the flow log and the status page are tried with, and what checks the page's code.
+pub const COMPANIONS: &[Need] = &[
+    need("chromedriver --version", &["chromium-driver"]),
+    need("dnsmasq --version", &["dnsmasq-base"]),
+    need("logrotate --version", &["logrotate"]),
+    need("usr/sbin/miniupnpd", &["miniupnpd-nftables"]),
+    need("usr/bin/upnpc", &["miniupnpc"]),
+    need("usr/bin/nfcapd", &["nfdump"]),
+    need("npx --version", &["npm"]),
+];
+
 /// libFuzzer with the sanitizers, and what puts names to their addresses.
 pub const FUZZING: &[Need] = &[
     need("dpkg -L libclang-rt-dev", &["libclang-rt-dev"]),
@@ -115,7 +126,11 @@ pub const ARM64_GUEST: &[Need] = &[need("qemu-system-aarch64 --version", &["qemu
 
 /// Installing these would add a service or replace a part of the system, so they are unpacked
 /// into `target/` instead.
-const UNPACK_ONLY: [&str; 9] = [
+const UNPACK_ONLY: [&str; 13] = [
+    "logrotate",
+    "miniupnpc",
+    "miniupnpd-nftables",
+    "nfdump",
     "caddy",
     "ngtcp2-server",
     "unbound",

@@ -8,7 +8,7 @@ use std::thread;
 use anyhow::Result;
 use clap::Args;
 
-use crate::packages::{BUILD, LAB, OPERATION, PACKAGING, TESTS, UDP_PEERS};
+use crate::packages::{BUILD, COMPANIONS, LAB, OPERATION, PACKAGING, TESTS, UDP_PEERS};
 use crate::prepare::prepare;
 use crate::system::{self, cargo, target_folder, workspace_members};
 use crate::{isolation, package, releases, retries};
@@ -29,7 +29,12 @@ pub struct Options {
 }
 
 pub fn run(options: &Options, yes: bool) -> Result<()> {
-    prepare(&[BUILD, LAB, TESTS, PACKAGING, OPERATION, UDP_PEERS], yes)?;
+    prepare(
+        &[
+            BUILD, LAB, TESTS, PACKAGING, OPERATION, UDP_PEERS, COMPANIONS,
+        ],
+        yes,
+    )?;
     // Side by side, since each keeps only one core busy for much of its time.
     thread::scope(|scope| {
         let package = scope.spawn(package::build);

@@ -4,22 +4,15 @@ use std::time::Duration;
 
 use synrace_common::{
     ArrivalKey, BondedFlow, CLOSED_SECONDS, DNS_PORT, Flow, FlowCounts, FlowKey, FlowState, Host,
-    Site, Timeouts,
+    Timeouts,
 };
 use synrace_net::{ICMP, ICMPV6, TCP, UDP};
-
-use crate::sources;
 
 /// Most DNS flows are one exchange, and RFC 4787 allows a shorter time for a well-known port.
 const DNS_SECONDS: u32 = 30;
 
 pub fn idle_seconds(flow: &Flow, now: u32) -> u32 {
     now.saturating_sub(flow.last_seen)
-}
-
-/// Its link has been given up or removed, or has lost its address.
-pub fn is_stranded(key: &FlowKey, flow: &Flow, site: &Site) -> bool {
-    sources::of_flow(key, flow, site).is_none()
 }
 
 pub fn has_expired(

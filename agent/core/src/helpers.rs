@@ -7,7 +7,7 @@ use synrace_common::{Family, LinkSet};
 
 use crate::config::{Fallback, Rule, Via};
 use crate::links::Link;
-use crate::routes::{Selector, selectors};
+use crate::selectors::{self, Selector};
 use crate::snapshot::Verdicts;
 
 /// The source that the first selector to match gives a connection. With none it is left to the
@@ -16,12 +16,21 @@ pub fn sources(verdicts: &Verdicts) -> Vec<(Selector, Option<IpAddr>)> {
     let defaults = Rule::default();
     let rules = verdicts.snapshot.config.rule.iter().chain([&defaults]);
     let steered = rules.filter(|rule| rule.via != Via::Bypass);
-    let for_rule = |rule| {
-        selectors(rule).into_iter().map(move |selector| {
-            let link = link_for(rule, selector.family, verdicts);
-            let source = link.and_then(|link| link.uplink(selector.family).address);
-            (selector, source)
-        })
+    let for_rule = |rule: &'_ Rule| {
+        let spelled = selectors::of(rule, &[]);
+        // What the kernel cannot match is passed over, unless its flows must never take another link.
+        let everything = Family::ALL.map(|family| Selector::of_all(family, false));
+        let (is_known, may_stray) = (spelled.is_some(), rule.fallback == Fallback::Any);
+        let selectors =
+            spelled.unwrap_or_else(|| everything.into_iter().filter(|_| !may_stray).collect());
+        selectors
+            .into_iter()
+            .map(move |selector| {
+                let link = link_for(rule, selector.family, verdicts).filter(|_| is_known);
+                let source = link.and_then(|link| link.uplink(selector.family).address);
+                (selector, source)
+            })
+            .collect::<Vec<_>>()
     };
     steered.flat_map(for_rule).collect()
 }
@@ -74,7 +83,7 @@ mod tests {
     fn link_number(rule: &str, change: impl Fn(&mut Verdicts)) -> Option<usize> {
         let mut verdicts = verdicts(3, "");
         change(&mut verdicts);
-        let link = link_for(&toml::from_str(rule).unwrap(), Family::V4, &verdicts);
+        let link = link_for(&Rule::of(rule), Family::V4, &verdicts);
         link.map(|link| link.slot + 1)
     }
 

@@ -23,10 +23,13 @@ pub mod sweep;
 pub mod tables;
 
 // For both.
+pub mod aliases;
 pub mod config;
 pub mod links;
 pub mod log_limit;
 pub mod names;
 pub mod packets;
 pub mod rtt;
+pub mod selection;
+pub mod selectors;
 pub mod snapshot;

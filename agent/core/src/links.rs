@@ -27,6 +27,7 @@ pub struct Link {
     pub sources: [Sources; 2],
     pub addresses: Vec<IpAddr>,
     pub prefixes: Vec<IpNet>,
+    pub pool: Vec<IpNet>,
     /// By family: why its default route cannot be followed.
     route_faults: [Option<String>; 2],
     /// Why our programs are not on it, if they could not be attached.
@@ -116,7 +117,7 @@ pub fn missing(config: &Config, network: &Network, site: &Site) -> Vec<String> {
     let known = some_names(network);
     let is_absent = |name: &&String| network.interface(name).is_none();
     let lans = (config.lan.iter().filter(is_absent))
-        .filter(|name| slot_of(name, &site.lans).is_none())
+        .filter(|name| slot_of(name, &site.lans).is_none() && !config.optional_lans.contains(name))
         .map(|name| {
             format!("there is no interface named {name:?}; name one of these as the LAN: {known}")
         });
@@ -167,13 +168,37 @@ pub fn check_roles(config: &Config, network: &Network, site: &Site) -> Result<()
             no_link(name)
         );
     }
-    for name in config.rule.iter().filter_map(|rule| rule.lan.as_ref()) {
-        ensure!(
-            !links.iter().any(|link| link.name == *name),
-            "a rule has lan = {name:?}, which is a link; to send traffic out by it, use `via`"
-        );
+    for rule in &config.rule {
+        for (key, name) in rule.lans() {
+            ensure!(
+                !links.iter().any(|link| link.name == *name),
+                "{} has {key} = {name:?}, which is a link; to send traffic out by it, use `via`",
+                rule.place(key)
+            );
+        }
     }
     Ok(())
+}
+
+/// Only warnings, as such an interface may appear later.
+pub fn absent_lans(config: &Config, network: &Network) -> Vec<String> {
+    let is_absent =
+        |name: &String| network.interface(name).is_none() && !config.optional_lans.contains(name);
+    let named = config
+        .rule
+        .iter()
+        .flat_map(|rule| rule.lans().map(move |lan| (rule, lan)));
+    let describe = |(rule, (key, name)): (&Rule, (_, &String))| {
+        format!(
+            "{}: {key} = {name:?} matches no interface; there are {}",
+            rule.place(key),
+            some_names(network)
+        )
+    };
+    named
+        .filter(|(_, (_, name))| is_absent(name))
+        .map(describe)
+        .collect()
 }
 
 fn slot_of(name: &str, ports: &[Port]) -> Option<usize> {
@@ -274,6 +299,7 @@ fn describe(wan: &Wan, tier: u32, slot: usize, network: &Network, site: &Site) -
         prefixes: (wan.prefixes.iter().map(|prefix| prefix.0).chain(delegated))
             .map(|prefix| prefix.trunc())
             .collect(),
+        pool: wan.pool.iter().map(|prefix| prefix.0).collect(),
         route_faults: Default::default(),
         failure: None,
         over_quota: None,
@@ -348,7 +374,7 @@ mod tests {
     fn a_link_that_a_rule_names_may_have_no_route_yet() {
         let mut network = network(2);
         network.default_routes.remove(0);
-        let config = toml::from_str("[[rule]]\nvia = ['wan1']").unwrap();
+        let config = Config::parse("[[rule]]\nvia = ['wan1']").unwrap();
         check_names(&config, &network, &Site::default()).unwrap();
         assert_eq!(discover(&config, &network, &Site::default()).len(), 2);
     }

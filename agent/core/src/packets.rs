@@ -69,7 +69,8 @@ pub fn first_packet(
     let mut frame = ethernet_header(&Port::default(), to.ip());
     let (ip_at, ip) = (frame.len(), ip(from.ip(), to.ip())?);
     let (source, destination) = (from.port(), to.port());
-    match protocol {
+    match Protocol::of(protocol.number(Family::of(to.ip()))) {
+        Protocol::Other(number) => ip.write(&mut frame, number.into(), &[0; 8]),
         Protocol::Tcp => (ip.tcp(source, destination, 0, 0).syn()).write(&mut frame, &[]),
         Protocol::Udp => ip.udp(source, destination).write(&mut frame, &[]),
         Protocol::Icmp if to.is_ipv4() => ip.icmpv4_echo_request(0, 0).write(&mut frame, &[]),

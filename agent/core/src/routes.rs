@@ -1,14 +1,12 @@
 //! The routes and the `ip rule`s that bring traffic to the datapath, or take it past.
 
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
-use ipnet::IpNet;
-use synrace_common::{Family, Mark};
+use synrace_common::Family;
 use synrace_net::{DefaultRoute, Interface, MAIN_TABLE, Network};
 
-use crate::config::{Prefix, Rule, Via};
 use crate::links::Link;
+use crate::selectors::Selector;
 
 /// The least that IPv6 allows; the kernel takes IPv6 off a smaller link.
 const IPV6_MINIMUM_MTU: u32 = 1280;
@@ -76,46 +74,6 @@ pub fn routes_for_bond(links: &[Link], family: Family, network: &Network) -> Vec
         .collect()
 }
 
-/// A rule's match keys, for one family and at most one protocol.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Selector {
-    pub family: Family,
-    pub source: Option<IpNet>,
-    pub destination: Option<IpNet>,
-    pub protocol: Option<u8>,
-    pub ports: Option<RangeInclusive<u16>>,
-    pub dscp: Option<u8>,
-    pub mark: Option<Mark>,
-    pub lan: Option<String>,
-    pub bypasses: bool,
-}
-
-pub fn selectors(rule: &Rule) -> Vec<Selector> {
-    let nets = [rule.source, rule.destination];
-    let applies =
-        |family: &Family| (nets.iter().flatten()).all(|net| Family::of(net.0.addr()) == *family);
-    let selector = |family| Selector {
-        family,
-        source: rule.source.map(|net| net.0),
-        destination: rule.destination.map(|net| net.0),
-        protocol: rule.protocol.map(|protocol| protocol.number(family)),
-        ports: rule.port.clone().map(|ports| ports.0),
-        dscp: rule.dscp,
-        mark: rule.fwmark.map(|mark| mark.0),
-        lan: rule.lan.clone(),
-        bypasses: rule.via == Via::Bypass,
-    };
-    let families = Family::ALL.into_iter().filter(applies);
-    families.map(selector).collect()
-}
-
-pub fn for_rules(rules: &[Rule]) -> Vec<Selector> {
-    (rules.iter().enumerate())
-        .filter(|(index, rule)| rule.concerns_routing(&rules[*index..]))
-        .flat_map(|(_, rule)| selectors(rule))
-        .collect()
-}
-
 /// An interface with a default route that is not a link, such as a management port, must still be
 /// able to answer from its own address.
 pub fn for_other_exits(network: &Network, links: &[Link]) -> Vec<Selector> {
@@ -127,12 +85,10 @@ pub fn for_other_exits(network: &Network, links: &[Link]) -> Vec<Selector> {
     };
     (network.addresses.iter())
         .filter(|address| is_exit(address.ifindex) && !is_link(address.ifindex))
-        .map(|address| Rule {
-            source: Some(Prefix(address.net.addr().into())),
-            via: Via::Bypass,
-            ..Rule::default()
+        .map(|address| Selector {
+            source: Some(address.net.addr().into()),
+            ..Selector::of_all(Family::of(address.ip()), true)
         })
-        .flat_map(|rule| selectors(&rule))
         .collect()
 }
 
@@ -143,21 +99,6 @@ mod tests {
     use super::*;
     use crate::config::Config;
     use crate::links::discover;
-
-    #[test]
-    fn the_kernel_gets_only_the_rules_that_bear_on_a_bypass() {
-        let rules = [
-            "port = 1",
-            "port = '2-9'",
-            "port = 5\nvia = 'bypass'",
-            "port = '4-6'",
-        ];
-        let text = rules.map(|keys| format!("[[rule]]\nsource = '192.0.2.1'\n{keys}\n"));
-        let config: Config = toml::from_str(&text.concat()).unwrap();
-        let selectors = for_rules(&config.rule).into_iter();
-        let known: Vec<_> = selectors.map(|rule| (rule.ports, rule.bypasses)).collect();
-        assert_eq!(known, [(Some(2..=9), false), (Some(5..=5), true)]);
-    }
 
     #[test]
     fn routes_keep_the_kernels_order_and_take_the_smallest_mtu() {

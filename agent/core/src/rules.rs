@@ -1,12 +1,15 @@
 //! Turns the `[[rule]]`s into the datapath's table.
 
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use synrace_common::{Family, LinkSet, MAX_LINKS, MAX_RULES, Matches, Pattern};
+use rangemap::RangeInclusiveSet;
+use synrace_common::{LinkSet, MAX_LINKS, MAX_RULES, Matches, Pattern};
 use synrace_net::Network;
 
-use crate::config::{Fallback, Protocol, Rule, Via};
+use crate::config::{Fallback, Rule, Via};
 use crate::links::Link;
+use crate::selection::Field;
 use crate::snapshot::Snapshot;
 
 /// The part of the datapath's `matches` that the firewall's flows may take.
@@ -17,19 +20,27 @@ const MOST_PREFIXES: usize = 1 << 16;
 pub struct Book {
     /// The last of them matches everything, and holds the defaults.
     pub rules: Vec<(Pattern, synrace_common::Rule)>,
+    /// For each of those.
+    pub labels: Vec<u16>,
     /// The flows of which the firewall must see every packet.
     pub exempt: Vec<Pattern>,
 }
 
 impl Book {
     pub fn new(snapshot: &Snapshot, network: &Network, exempt: &[Pattern]) -> Self {
-        let rules = (snapshot.config.rule.iter().chain([&Rule::default()]))
-            .map(|rule| (pattern(rule, network), action(rule, snapshot)))
-            .collect();
-        Self {
-            rules,
+        let mut book = Self {
             exempt: exempt.to_vec(),
+            ..Self::default()
+        };
+        let (rules, defaults) = (&snapshot.config.rule, Rule::default());
+        let labels = snapshot.aliases.label_ids(rules).into_iter().chain([0]);
+        for (rule, label) in rules.iter().chain([&defaults]).zip(labels) {
+            for pattern in patterns(rule, network) {
+                book.rules.push((pattern, action(rule, snapshot)));
+                book.labels.push(label);
+            }
         }
+        book
     }
 
     /// It differs whenever the exempt flows might, even for an agent that has restarted.
@@ -47,28 +58,55 @@ impl Book {
     }
 }
 
+/// The rule at this place in the datapath's book, unless that has the defaults.
+pub fn at(rules: &[Rule], place: usize) -> Option<&Rule> {
+    let mut places = rules
+        .iter()
+        .flat_map(|rule| rule.selection.marks().map(move |_| rule));
+    places.nth(place)
+}
+
 /// Whether the datapath has room for these, as the flows that the firewall must see.
 pub fn have_room(exempt: &[Pattern]) -> bool {
     exempt.len() <= MAX_RULES && Matches::of(exempt).size() <= MOST_PREFIXES
 }
 
-fn pattern(rule: &Rule, network: &Network) -> Pattern {
-    // No packet comes in on interface 0, so the rule waits for its interface to appear.
-    let ifindex = |name: &String| network.interface(name).map_or(0, |lan| lan.index);
-    let numbers = |protocol: Protocol| Family::ALL.map(|family| protocol.number(family)).to_vec();
-    Pattern {
-        sources: rule.source.map(|net| vec![net.0]),
-        destinations: rule.destination.map(|net| vec![net.0]),
-        protocols: rule.protocol.map(numbers),
-        source_ports: None,
-        ports: rule.port.clone().map(|ports| vec![ports.0]),
-        dscp: rule.dscp,
-        lans: rule.lan.as_ref().map(|name| vec![ifindex(name)]),
-        mark: rule.fwmark.map(|mark| mark.0),
-    }
+/// One for each of its marks.
+fn patterns(rule: &Rule, network: &Network) -> Vec<Pattern> {
+    let own = &rule.selection;
+    // A name without an interface matches nothing until that appears.
+    let ifindexes = |names: &BTreeSet<String>| -> RangeInclusiveSet<u32> {
+        (names
+            .iter()
+            .filter_map(|name| network.interface(name))
+            .map(|lan| lan.index..=lan.index))
+        .collect()
+    };
+    let pattern = Pattern {
+        sources: own.prefixes(Field::Source),
+        destinations: own.prefixes(Field::Destination),
+        protocols: own.bytes(Field::Protocol),
+        source_ports: own.ports(Field::SourcePort),
+        ports: own.ports(Field::Port),
+        dscps: own.bytes(Field::Dscp),
+        lans: match own.lans() {
+            Ok(names) => Some(ifindexes(names).into_iter().collect()),
+            Err(but) => (!but.is_empty()).then(|| ifindexes(but).gaps(&(0..=u32::MAX)).collect()),
+        },
+        macs: (own.ranges(Field::Mac)).map(|all| {
+            all.map(|range| *range.start() as u64..=*range.end() as u64)
+                .collect()
+        }),
+        mark: None,
+    };
+    own.marks()
+        .map(|mark| Pattern {
+            mark,
+            ..pattern.clone()
+        })
+        .collect()
 }
 
-/// A `bypass` rule keeps its place, so that the numbers are the file's.
 fn action(rule: &Rule, snapshot: &Snapshot) -> synrace_common::Rule {
     let (config, links) = (&snapshot.config, &snapshot.links);
     let place = |link: &&Link| rule.links().iter().position(|name| *name == link.name);

@@ -11,6 +11,7 @@ use synrace_common::{
 use crate::config::{Algorithm, Config};
 use crate::links::Link;
 use crate::routes::route_mtu;
+use crate::selection::Field;
 use crate::sources;
 
 /// How many races a second the agent hears of. The datapath resets the losers of any more.
@@ -27,6 +28,12 @@ pub fn place_settings(site: &mut Site, config: &Config) {
     site.skips_netfilter = (config.skip_netfilter && site.watched.is_empty()).into();
     site.max_flows_per_host = config.max_flows_per_host.unwrap_or(0);
     site.measuring = config.uses(Algorithm::learns).into();
+    site.logs_flows = config.log.is_on().into();
+    site.notes_macs = (config
+        .rule
+        .iter()
+        .any(|rule| rule.selection.asks_about(Field::Mac)))
+    .into();
     site.refusal_wait_ms = config.refusal_wait_ms;
     site.raced_protocols = u8::from(config.race_dns) << RacedProtocol::RACED_DNS.0
         | u8::from(config.race_quic) << RacedProtocol::RACED_QUIC.0;
@@ -85,7 +92,7 @@ pub fn owners(links: &[Link]) -> BTreeMap<IpNet, Owner> {
     for link in links {
         let borrowed = link.uplinks.iter().filter_map(|uplink| uplink.address);
         let addresses = link.addresses.iter().copied().chain(borrowed);
-        let prefixes = link.prefixes.iter().map(|prefix| (*prefix, false));
+        let prefixes = (link.prefixes.iter().chain(&link.pool)).map(|prefix| (*prefix, false));
         for (net, is_address) in prefixes.chain(addresses.map(|ip| (ip.into(), true))) {
             let owner = owners.entry(net).or_default();
             owner.links.set(link.slot, true);

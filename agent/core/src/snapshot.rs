@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use synrace_common::{Family, Flow, FlowKey, LinkSet, MAX_LINKS, Site};
 
+use crate::aliases::Aliases;
 use crate::config::Config;
 use crate::health::State;
 use crate::links::Link;
@@ -14,6 +15,7 @@ use crate::links::Link;
 pub struct Snapshot {
     pub config: Config,
     pub links: Vec<Link>,
+    pub aliases: Arc<Aliases>,
     /// The race thread fills in the fields that depend on the links' health.
     pub site: Site,
 }
@@ -105,19 +107,21 @@ impl Verdicts {
             self.failback.as_flattened(),
             earlier.failback.as_flattened(),
         );
-        self.site.sources != earlier.site.sources || pairs.any(|(now, then)| now.intersects(!*then))
+        (self.site.sources, self.site.names_version)
+            != (earlier.site.sources, earlier.site.names_version)
+            || pairs.any(|(now, then)| now.intersects(!*then))
     }
 }
 
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::{config, links, site};
+    use crate::{links, site};
 
     /// For `wan1` to `wan<count>` in slots from 0, all healthy. `keys` go before their sections.
     pub fn verdicts(count: u32, keys: &str) -> Verdicts {
         let wans = (1..=count).map(|number| format!("\n[[wan]]\ninterface = 'wan{number}'"));
-        let config: Config = config::parse(&(keys.to_owned() + &wans.collect::<String>())).unwrap();
+        let config = Config::parse(&(keys.to_owned() + &wans.collect::<String>())).unwrap();
         let mut site = Site::default();
         let links = links::discover(&config, &synrace_net::example::network(count), &site);
         site::place_links(&mut site, &links);
@@ -128,6 +132,7 @@ pub mod tests {
                 config,
                 links,
                 site,
+                ..Snapshot::default()
             }),
             site,
             ..Verdicts::default()

@@ -6,6 +6,8 @@ use std::time::Duration;
 use synrace_common::{Address as Stored, Flow, FlowKey, MAX_SOURCES, Served, Site, Source, Uplink};
 use synrace_net::{Address, DefaultRoute};
 
+use crate::aliases::Aliases;
+
 /// Added to an epoch, it ends that epoch's flows and leaves its place in `Site::sources` as it is.
 pub const EPOCH_STEP: u8 = MAX_SOURCES as u8;
 
@@ -16,7 +18,7 @@ pub fn place_of(epoch: u8) -> usize {
 }
 
 /// The flow's address on its link, unless it is stranded.
-pub fn of_flow(key: &FlowKey, flow: &Flow, site: &Site) -> Option<Stored> {
+pub fn of_flow(key: &FlowKey, flow: &Flow, site: &Site, aliases: &Aliases) -> Option<Stored> {
     let (slot, epoch) = (usize::from(flow.link), flow.link_epoch);
     let uplink = site.links.get(slot)?.uplinks[key.family()];
     let source = site.sources[key.family()][slot][place_of(epoch)];
@@ -25,9 +27,15 @@ pub fn of_flow(key: &FlowKey, flow: &Flow, site: &Site) -> Option<Stored> {
         () if source.epoch == epoch => (source.address, source.serves),
         () => return None,
     };
-    match flow.keeps_address {
-        0 => (serves == Served::ALL_FLOWS).then_some(address),
-        _ => (serves != Served::NO_FLOWS).then_some(flow.lan_address),
+    let own = match aliases.alias(flow.alias) {
+        Some(alias) => {
+            Some((alias.tag == flow.alias && alias.is_in_use != 0).then_some(alias.address)?)
+        }
+        None => (flow.keeps_address != 0).then_some(flow.lan_address),
+    };
+    match own {
+        None => (serves == Served::ALL_FLOWS).then_some(address),
+        Some(_) => own.filter(|_| serves != Served::NO_FLOWS),
     }
 }
 
@@ -212,7 +220,7 @@ mod tests {
         }
 
         fn prefix_of(&self, flow: &Flow) -> Option<u8> {
-            Some(of_flow(&FlowKey::default(), flow, &self.0)?.octets[5])
+            Some(of_flow(&FlowKey::default(), flow, &self.0, &Aliases::default())?.octets[5])
         }
 
         fn chooses(&mut self, addresses: &[Address]) -> Option<u8> {

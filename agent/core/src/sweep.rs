@@ -7,7 +7,7 @@ use synrace_net::TCP;
 
 use crate::race::SILENCE;
 use crate::snapshot::Verdicts;
-use crate::{expiry, packets};
+use crate::{expiry, packets, sources};
 
 #[derive(Default)]
 pub struct Findings {
@@ -38,7 +38,10 @@ pub fn examine(
                 ..FlowUpdate::default()
             })
         };
-        if is_tcp && flow.is_open() && expiry::is_stranded(&key, &flow, site) {
+        if is_tcp
+            && flow.is_open()
+            && sources::of_flow(&key, &flow, site, &verdicts.snapshot.aliases).is_none()
+        {
             timeouts.tcp_established = timeouts.tcp_transitory;
             findings.keepalives.extend(keepalive(&key, &flow, site));
         } else if is_tcp
@@ -72,6 +75,7 @@ fn is_disowned(key: &FlowKey, flow: &Flow, verdicts: &Verdicts) -> bool {
             link.slot == usize::from(flow.link)
                 && link.is_usable(key.remote_address.family())
                 && !link.owns(flow.lan_address.ip())
+                && flow.alias == 0
         })
 }
 
@@ -87,7 +91,7 @@ fn has_unreset_losers(flow: &Flow, now: Duration) -> bool {
     flow.reported == 0 && !is_young && !flow.race.silent_losers().is_empty()
 }
 
-fn keepalive(key: &FlowKey, flow: &Flow, site: &Site) -> Option<(u32, Vec<u8>)> {
+pub fn keepalive(key: &FlowKey, flow: &Flow, site: &Site) -> Option<(u32, Vec<u8>)> {
     if flow.path == FlowPath::DIRECT && site.skips_netfilter != 0 {
         let lan = site.lans.get(usize::from(flow.lan))?;
         let mut frame = packets::keepalive(lan, key, flow).filter(|_| lan.ifindex != 0)?;

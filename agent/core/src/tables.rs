@@ -2,17 +2,21 @@
 
 pub const MOST_FLOWS: u32 = 16_000_000;
 
+/// Only the entries in use take memory.
+pub const MATCHES: (&str, u32) = ("matches", 1 << 26);
+
 /// An LRU map hands each CPU this many free entries at a time, and evicts without asking for the
 /// other CPUs' back.
 const LRU_BATCH: u32 = 128;
 
 /// The maps that do not grow with the flows.
-const SMALL_LRU_MAPS: [(&str, u32); 8] = [
+const SMALL_LRU_MAPS: [(&str, u32); 9] = [
     ("mappings", 65_536),
     ("affinities", 65_536),
     ("arrivals", 32_768),
     ("bonded", 32_768),
     ("datagram_races", 32_768),
+    ("usage", 32_768),
     ("forwards", 16_384),
     ("odds", 16_384),
     ("fragments", 8192),
@@ -46,7 +50,7 @@ impl Sizes {
         ]
     }
 
-    pub fn of_other_maps(self) -> [(&'static str, u32); 8] {
+    pub fn of_other_maps(self) -> [(&'static str, u32); 9] {
         SMALL_LRU_MAPS.map(|(name, entries)| (name, self.at_least_usable(entries)))
     }
 

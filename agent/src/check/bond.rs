@@ -5,8 +5,9 @@ use std::path::Path;
 
 use synrace_bond::Mode;
 use synrace_common::{DNS_PORT, Family};
-use synrace_core::config::{Fallback, Protocol, Rule, Via};
+use synrace_core::config::{Fallback, Rule, Via};
 use synrace_core::names::{BOND_DEVICES, router_source};
+use synrace_core::selection::{Field, Selection};
 
 use super::finding::{Finding, Severity, failure};
 use super::router::Router;
@@ -100,20 +101,28 @@ pub fn reachability(router: Router, bond: &Bond) -> Vec<Finding> {
 
 /// A hub that has only a name cannot be found while the queries for it wait for the bond.
 fn own_dns(rules: &[Rule]) -> Option<Finding> {
-    let own = Family::ALL.map(router_source);
-    let may_match = |rule: &Rule| {
-        (rule.source).is_none_or(|net| own.iter().any(|address| net.0.contains(address)))
-            && rule.protocol.is_none_or(|own| own == Protocol::Udp)
-            && (rule.port.as_ref()).is_none_or(|ports| ports.0.contains(&DNS_PORT))
-            && rule.lan.as_ref().is_none_or(|lan| lan == "lo")
-            && (rule.dscp, rule.fwmark) == (None, None)
-    };
-    let (index, rule) = rules.iter().enumerate().find(|(_, rule)| may_match(rule))?;
+    let own = Family::ALL.map(|family| router_source(family).into());
+    let mut queries = (Selection::default().within(Field::Source, Some(own.into())))
+        .with(Field::Protocol, Some(synrace_net::UDP))
+        .with(Field::Port, Some(DNS_PORT))
+        .with(Field::Dscp, Some(0u8))
+        .with(Field::Mac, Some(0u8));
+    queries.set_lans(Some(&["lo".into()]), &[]);
+    queries.set_marks(
+        Some(vec![synrace_common::Mark {
+            value: 0,
+            mask: u32::MAX,
+        }]),
+        &[],
+    );
+    let rule = rules
+        .iter()
+        .find(|rule| rule.selection.overlaps(&queries))?;
     (rule.via == Via::Bond && rule.fallback == Fallback::Drop).then(|| {
         let text = format!(
             "rule {} drops the router's DNS queries until the bond is up, and finding the hub \
              needs them; give the hub's address, or put this rule first:",
-            index + 1
+            rule.number
         );
         let snippet = ["[[rule]]", "lan = \"lo\"", "port = 53"];
         (Severity::Warning.says(text)).with(snippet.map(String::from).into())
@@ -130,7 +139,7 @@ mod tests {
 
     fn complaints(hub: &str, rules: &str) -> String {
         let text = section(hub) + rules;
-        let config: Config = toml::from_str(&text).unwrap();
+        let config: Config = synrace_core::config::Config::parse(&text).unwrap();
         let network = &network(1);
         let router = Router {
             config: &config,

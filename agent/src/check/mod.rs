@@ -20,12 +20,13 @@ use anyhow::{Context, Result, ensure};
 use synrace_common::Site;
 use synrace_core::config::{Config, FastPath};
 use synrace_core::snapshot::Snapshot;
-use synrace_core::{fast_path, links};
+use synrace_core::{aliases, fast_path, links};
 use synrace_linux::{driver, network, ruleset, sysctls};
 use synrace_net::Network;
 use tracing::warn;
 
 use crate::config::bond::Bond;
+use crate::config::web::Web;
 use crate::config::{Options, sandbox};
 use crate::datapath::hooks::Hooks;
 use crate::datapath::{features, pins};
@@ -56,7 +57,7 @@ pub fn run(out: &mut impl Write, options: &Options, folders: &Folders) -> Result
 
 /// For the agent's log, at a start and a reload. The kernel takes seconds to list a ruleset with
 /// thousands of sets, which must not stall the agent, so this has a thread of its own.
-pub fn warn_about_firewall(snapshot: Snapshot) {
+pub fn warn_about_setup(snapshot: Snapshot) {
     static LATEST: Mutex<Option<Snapshot>> = Mutex::new(None);
     static TURN: Mutex<()> = Mutex::new(());
     let latest = || LATEST.lock().unwrap_or_else(PoisonError::into_inner);
@@ -85,7 +86,12 @@ fn log_warnings(Snapshot { config, links, .. }: &Snapshot) {
                 network,
                 links,
             };
-            [tunnels::examine(router), examine_firewall(router)].concat()
+            [
+                likely_mistakes(router),
+                tunnels::examine(router),
+                examine_firewall(router),
+            ]
+            .concat()
         }
         Err(error) => vec![failure(&error)],
     };
@@ -98,7 +104,7 @@ fn log_warnings(Snapshot { config, links, .. }: &Snapshot) {
         warn!(target: "reload", "{}", finding.on_one_line());
     }
     if findings.len() > limit {
-        warn!(target: "reload", "the firewall has more such rules; `synrace check` lists them all");
+        warn!(target: "reload", "there are more such warnings; `synrace check` lists them all");
     }
 }
 
@@ -122,6 +128,17 @@ fn diagnose(options: &Options, folders: &Folders) -> Vec<Finding> {
         let bond = config.iter().flat_map(|(_, bond)| bond);
         let files = chain(options.file(), bond.map(|bond| bond.key_file.as_path()));
         findings.extend(files.filter_map(unreadable_for_service));
+        if let Ok((config, _)) = &config {
+            let beside = |named| options.file().map(|file| file.with_file_name(named));
+            let lists = config
+                .rule
+                .iter()
+                .flat_map(|rule| rule.files())
+                .filter_map(beside);
+            let token = config.web.iter().filter_map(|web| web.token_file.clone());
+            findings.extend(chain(lists, token).filter_map(|file| unreadable_for_service(&file)));
+            findings.extend(Web::of(config).err().iter().map(failure));
+        }
     }
     if let Ok((config, bond)) = &config {
         let examined = examine_router(config, bond.as_ref(), folders, privileges.is_ok());
@@ -161,6 +178,7 @@ fn examine_router(
         links: &links::discover(config, &network, &site),
     };
     findings.extend(machine::examine(router, &sysctls::read));
+    findings.extend(likely_mistakes(router));
     findings.extend(tunnels::examine(router));
     findings.extend(metering::modems(router, Path::new("/sys/class/net")));
     if let Some(bond) = bond {
@@ -177,6 +195,24 @@ fn examine_router(
         findings.extend(examine_firewall(router));
     }
     Ok(findings)
+}
+
+fn likely_mistakes(
+    Router {
+        config,
+        network,
+        links,
+    }: Router,
+) -> Vec<Finding> {
+    let all = [
+        config.warnings.clone(),
+        links::absent_lans(config, network),
+        aliases::problems(config, links, network),
+    ];
+    all.into_iter()
+        .flatten()
+        .map(|text| Severity::Warning.says(text))
+        .collect()
 }
 
 /// What `run` would adopt.

@@ -135,7 +135,7 @@ pub mod tests {
     fn mistakes_are_refused_with_their_line() {
         let complaint = |text: &str| Bond::parse(text).unwrap_err().to_string();
         let bond = |hub, keys| complaint(&(section(hub) + keys));
-        assert!(complaint("[bond]\nhub = 'hub:1'").contains("missing field `hub_key`"));
+        assert!(complaint("[bond]\nhub = 'hub:1'").contains("needs the key `hub_key`"));
         assert!(complaint("[bond]\nhub_key = '...'").starts_with("line 2: a key is 44"));
         assert!(bond("[]", "").starts_with("line 2: hub is"));
         assert!(bond("['hub:1', 'hub']", "").starts_with("line 2: \"hub\" is not"));

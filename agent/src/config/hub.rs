@@ -68,9 +68,13 @@ mod tests {
     fn each_mistake_is_named() {
         let twice = PEER.repeat(2);
         for (old, new, complaint) in [
-            ("egress", "egres", "line 4: unknown field `egres`"),
-            ("[hub]", "lan = []\n[hub]", "line 1: unknown field `lan`"),
-            ("egress = 'eth0'", "", "missing field `egress`"),
+            (
+                "egress",
+                "egres",
+                "line 4: unknown key `egres` (did you mean `egress`?)",
+            ),
+            ("[hub]", "lan = []\n[hub]", "line 1: unknown key `lan`"),
+            ("egress = 'eth0'", "", "needs the key `egress`"),
             ("'eth0'", "'lo'", "leads nowhere"),
             (":7443", ":0", "port 0"),
             ("]:7443", "]", "line 2"),

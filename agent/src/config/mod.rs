@@ -6,5 +6,6 @@ pub mod hub;
 pub mod key_file;
 mod router;
 pub mod sandbox;
+pub mod web;
 
 pub use router::Options;

@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use synrace_core::config::{self, Config, FastPath, Wan};
+use synrace_core::config::{Config, FastPath, Wan};
 
 use super::bond::Bond;
 use super::file;
 
 const DEFAULT_FILE: &str = "/etc/synrace/config.toml";
+const MOST_PREFIX_MIB: u64 = 32;
 
 #[derive(Clone, Default, clap::Args)]
 pub struct Options {
@@ -47,7 +48,12 @@ impl Options {
             None => Default::default(),
         };
         let config = self.lay_over(from_file);
-        config.validate()?;
+        config.validate().map_err(|error| match self.file() {
+            Some(path) if format!("{error}").starts_with("line ") => {
+                error.context(path.display().to_string())
+            }
+            _ => error,
+        })?;
         Ok((config, bond))
     }
 
@@ -71,7 +77,15 @@ impl Options {
 fn read(path: &Path) -> Result<(Config, Option<Bond>)> {
     let text = file::read(path)?;
     let bond = Bond::parse(&text)?;
-    Ok((config::parse(&text)?, bond))
+    let beside = |named: &Path| path.with_file_name(named);
+    let mut config = Config::read(&text, &|named| {
+        file::read_named(&beside(named), MOST_PREFIX_MIB, "that key")
+    })?;
+    let token_file = config.web.as_mut().and_then(|web| web.token_file.as_mut());
+    for named in token_file.into_iter().chain(&mut config.log.flows) {
+        *named = beside(named);
+    }
+    Ok((config, bond))
 }
 
 #[cfg(test)]
@@ -85,7 +99,7 @@ mod tests {
             ..Options::default()
         };
         let file = "lan = ['lan']\n[[wan]]\ninterface = 'wan1'\ntier = 2";
-        let config = options.lay_over(config::parse(file).unwrap());
+        let config = options.lay_over(Config::parse(file).unwrap());
         assert_eq!(config.wan[0], Wan::named("wan2"));
         assert_eq!(config.wan[1].tier, Some(2));
         assert_eq!(config.lan, ["lan"]);

@@ -235,7 +235,8 @@ mod tests {
         let mut bond = config::bond::Bond::parse(&text).unwrap().unwrap();
         bond.key_file = folder.path().join("key");
         config::key_file::create(&bond.key_file).unwrap();
-        let config: synrace_core::config::Config = toml::from_str(&text).unwrap();
+        let config: synrace_core::config::Config =
+            synrace_core::config::Config::parse(&text).unwrap();
         let plan = Plan::of(&bond, &config.rule).unwrap();
         let mut network = synrace_net::example::network(2);
         network.interfaces[0].name = "synrace0".into();

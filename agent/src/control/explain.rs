@@ -3,10 +3,10 @@
 
 use anyhow::{Context, Result, ensure};
 use synrace_common::Family;
-use synrace_core::config::{Protocol, Via};
+use synrace_core::config::Via;
 use synrace_core::names::ROUTING_TABLE;
-use synrace_core::packets;
 use synrace_core::snapshot::Verdicts;
+use synrace_core::{packets, rules};
 use synrace_linux::netlink::Netlink;
 use synrace_linux::network;
 use synrace_linux::route_lookup::{Lookup, Resolved};
@@ -32,7 +32,7 @@ pub fn explain(
         interface.map(|interface| interface.name.clone())
     };
     let ifindex = input_interface(question, &network, &mut netlink)?;
-    let port = destination.port() * u16::from(protocol != Protocol::Icmp);
+    let port = destination.port() * u16::from(protocol.has_ports());
     let route = (Lookup::to(destination.ip()).from(source, ifindex))
         .carrying(protocol.number(Family::of(source.ip())), port, dscp, fwmark)
         .ask(&mut netlink);
@@ -44,9 +44,8 @@ pub fn explain(
     let frame = packets::first_packet(protocol, source, destination, dscp).context(mixed)?;
     let program = datapath.callable("explain")?;
     let choice = program.explain(&frame, fwmark, ifindex)?;
-    // The defaults come after the configuration's last rule.
-    let rule = verdicts.snapshot.config.rule.get(choice.rule as usize);
-    let number = rule.map(|_| choice.rule as usize + 1);
+    let rule = rules::at(&verdicts.snapshot.config.rule, choice.rule as usize);
+    let number = rule.map(|rule| rule.number);
     let mut explanation = Explanation {
         protocol,
         source,
@@ -55,6 +54,7 @@ pub fn explain(
         outcome: Outcome::Unroutable,
         reason: String::new(),
         rule: None,
+        rule_name: None,
         route: None,
         algorithm: None,
         affinity: None,
@@ -81,6 +81,10 @@ pub fn explain(
             });
         }
     }
+    explanation.rule_name = explanation
+        .rule
+        .and(rule)
+        .and_then(|rule| rule.name.clone());
     Ok(explanation)
 }
 

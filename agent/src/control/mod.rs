@@ -6,6 +6,7 @@ mod bond;
 mod explain;
 mod firewall;
 mod fitting;
+mod kill;
 mod link_changes;
 mod memory;
 mod router;
@@ -14,9 +15,11 @@ mod status;
 mod sweep;
 mod usage;
 
-use std::time::Instant;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use chrono::Utc;
 use synrace_common::{Family, RefusedHost};
 use synrace_core::names::made_up_hop;
 use synrace_core::snapshot::Verdicts;
@@ -25,11 +28,14 @@ use tokio::sync::mpsc::Receiver;
 use tracing::{info, warn};
 
 use crate::config::Options;
+use crate::config::web::Web;
 use crate::datapath::features;
+use crate::flows::log::FlowLog;
 use crate::folders::Folders;
 use crate::race::Notice;
+use crate::report::history::{HOUR_STEP, History};
 use crate::serve::protocol::{Reply, Request};
-use crate::serve::{self, Call, Server};
+use crate::serve::{self, Call, Page, Server};
 use crate::{check, log, preflight};
 use link_changes::LinkChanges;
 use memory::MemoryFile;
@@ -49,6 +55,10 @@ struct Control<'a> {
     sweep: Sweep,
     link_changes: LinkChanges,
     memory: MemoryFile,
+    flow_log: FlowLog,
+    /// It is kept only for the status page.
+    history: History,
+    history_due: Instant,
 }
 
 pub fn run(options: &Options, is_early: bool, folders: &Folders) -> Result<()> {
@@ -75,7 +85,13 @@ impl<'a> Control<'a> {
     ) -> Result<Self> {
         let mut watch = Watch::open(&Family::ALL.map(made_up_hop))?;
         let adopted = Router::find_installed(&settings, is_early, folders)?;
-        let server = Server::start(folders, settings.config.metrics, is_early)?;
+        let mut server = Server::start(folders, settings.config.metrics, is_early)?;
+        server.show(prepare_page(
+            &settings,
+            &folders.pin_dir,
+            is_early,
+            &server,
+        )?);
         let sweep = Sweep::starting(Instant::now())?;
         let (mut router, notices) = Router::start(settings, folders, adopted)?;
         // Ignore the change that our own table made. The first reconcile covers any other.
@@ -97,10 +113,18 @@ impl<'a> Control<'a> {
             sweep,
             link_changes: LinkChanges::start(),
             memory: MemoryFile::new(folders.memory_file()),
+            flow_log: FlowLog::new(&folders.pin_dir),
+            history: History::default(),
+            history_due: now,
         };
+        log::fault(
+            control
+                .flow_log
+                .follow(&control.router.snapshot().config.log),
+        );
         log::fault(control.memory.restore(&control.router.race));
         control.take_notices();
-        check::warn_about_firewall(control.router.snapshot().clone());
+        check::warn_about_setup(control.router.snapshot().clone());
         let links = control.router.snapshot().links.iter();
         let names: Vec<_> = links.map(|link| &link.name).collect();
         let how = adopted.map_or("installed", |_| "adopted");
@@ -139,6 +163,9 @@ impl<'a> Control<'a> {
         }
         if now >= self.memory.due {
             log::fault(self.memory.save(&self.router.race));
+        }
+        if self.server.page.is_some() && now >= self.history_due {
+            log::fault(self.record_history());
         }
         if self.router.bond.has_died() {
             warn!("the bond will be started again");
@@ -201,6 +228,7 @@ impl<'a> Control<'a> {
                     self.schedule.note_change();
                 }
                 self.link_changes.report(&verdicts);
+                self.history_due = Instant::now();
                 self.verdicts = *verdicts;
                 if self.ensure_helpers().is_err() {
                     self.schedule.note_change();
@@ -225,15 +253,21 @@ impl<'a> Control<'a> {
                 if self.router.count_bytes() {
                     self.schedule.note_change();
                 }
-                status::gather(&mut self.router).map(|overview| match call.request {
-                    Request::Status => Reply::Status(overview.status.into()),
-                    _ => Reply::Overview(overview.into()),
+                status::gather(&mut self.router, &self.flow_log).map(|overview| {
+                    match call.request {
+                        Request::Status => Reply::Status(overview.status.into()),
+                        _ => Reply::Overview(overview.into()),
+                    }
                 })
             }
             Request::Explain(question) => {
                 explain::explain(question, &self.router.datapath, &self.verdicts)
                     .map(|answer| Reply::Explanation(answer.into()))
             }
+            Request::History => self
+                .record_history()
+                .map(|()| Reply::History(self.history.clone().into())),
+            Request::Kill(filter) => kill::kill(filter, &self.router.datapath).map(Reply::Killed),
             Request::Reload => self.reload(),
             Request::Drain(link) => self.router.set_draining(link, true).map(done),
             Request::Undrain(link) => self.router.set_draining(link, false).map(done),
@@ -245,29 +279,55 @@ impl<'a> Control<'a> {
     }
 
     fn reload(&mut self) -> Result<Reply> {
-        let loaded = Settings::load(self.options).map(|new| {
+        let loaded = Settings::load(self.options).and_then(|new| {
+            let page = prepare_page(&new, &self.router.datapath.pin_dir, false, &self.server)?;
             let metrics = new.config.metrics;
-            (new, metrics)
+            Ok(((new, page), metrics))
         });
-        self.server.reload(loaded, |settings| {
+        let mut next_page = None;
+        let reply = self.server.reload(loaded, |(settings, page)| {
             // Another reconcile retries whatever fails here.
             self.schedule.note_change();
             let reloaded = self.router.reload(settings);
             // A walk cannot go on in a new table.
             self.sweep.restart(Instant::now());
             reloaded?;
+            next_page = page;
             log::fault(self.router.reconcile());
-            check::warn_about_firewall(self.router.snapshot().clone());
+            check::warn_about_setup(self.router.snapshot().clone());
             Ok(())
-        })
+        })?;
+        self.server.show(next_page);
+        self.history_due = Instant::now();
+        log::fault(self.flow_log.follow(&self.router.snapshot().config.log));
+        Ok(reply)
+    }
+
+    fn record_history(&mut self) -> Result<()> {
+        self.history_due = Instant::now() + Duration::from_secs(HOUR_STEP.unsigned_abs());
+        let overview = status::gather(&mut self.router, &self.flow_log)?;
+        self.history
+            .record(Utc::now().timestamp(), &overview.status);
+        Ok(())
     }
 
     fn stop(&mut self) {
         log::fault(self.memory.save(&self.router.race));
         self.router.stop();
+        self.flow_log.stop();
         self.take_notices();
         info!("stopped; the datapath goes on without the agent until `synrace down`");
     }
+}
+
+fn prepare_page(
+    settings: &Settings,
+    pin_dir: &Path,
+    is_early: bool,
+    server: &Server,
+) -> Result<Option<Page>> {
+    let prepare = |web| Page::prepare(web, pin_dir, is_early, server.page.as_ref());
+    Web::of(&settings.config)?.map(prepare).transpose()
 }
 
 fn describe_refusal(host: &RefusedHost) -> String {

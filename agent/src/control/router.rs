@@ -10,7 +10,7 @@ use synrace_core::config::Config;
 use synrace_core::links::{self, Link};
 use synrace_core::rules::Book;
 use synrace_core::snapshot::Snapshot;
-use synrace_core::{lease, routes, site, sources};
+use synrace_core::{lease, routes, selectors, site, sources};
 use synrace_linux::cure::{OrCure, UNSUPPORTED};
 use synrace_linux::netlink::Netlink;
 use synrace_linux::nftables::{Repair, Table};
@@ -25,7 +25,7 @@ use super::firewall::Firewall;
 use super::fitting::Fitting;
 use super::usage::Usage;
 use crate::config::Options;
-use crate::datapath::{Cursor, Datapath, pins};
+use crate::datapath::{Cursor, Datapath, names, pins};
 use crate::folders::Folders;
 use crate::install::ip_rules::Exceptions;
 use crate::install::reverse_path::Checks;
@@ -127,6 +127,7 @@ impl Router {
             folders: folders.clone(),
             netlink: Netlink::route()?,
             next: Snapshot {
+                aliases: names::read(&folders.pin_dir)?.into(),
                 config,
                 site,
                 links: Vec::new(),
@@ -189,6 +190,7 @@ impl Router {
             config,
             links,
             site,
+            ..
         } = &mut self.next;
         let mut found = links::discover(config, &network, site);
         self.usage.count(&mut self.netlink, config, &found);
@@ -205,7 +207,9 @@ impl Router {
         let bond = (self.bond).ensure(&mut self.netlink, &network, &self.datapath.maps, site);
         let has_changed = self.firewall.is_outdated || self.firewall.has_other_legacy_tables();
         let examined = self.fitting.examine(has_changed);
-        let rules = self.write_rules(&network).and(examined);
+        let rules = (self.write_names(&network))
+            .and_then(|()| self.write_rules(&network))
+            .and(examined);
         self.publish()?;
         // Any earlier, and a leaving link's own packets would be translated for another link.
         self.datapath.maps.keep_only_owners(&owners)?;
@@ -278,6 +282,24 @@ impl Router {
         self.usage.save();
     }
 
+    fn write_names(&mut self, network: &Network) -> Result<()> {
+        let Snapshot {
+            config,
+            links,
+            aliases,
+            site,
+        } = &mut self.next;
+        let wanted = aliases.following(config, links, network);
+        if wanted != **aliases {
+            (self.datapath.maps.names.change(aliases, &wanted))
+                .context("cannot store the public addresses")?;
+            site.names_version = site.names_version.wrapping_add(1);
+            *aliases = wanted.into();
+        }
+        site.aliased = aliases.links();
+        Ok(())
+    }
+
     /// They go into the rulebook that is not in force, and take effect all at once when published.
     fn write_rules(&mut self, network: &Network) -> Result<()> {
         let judged = self.firewall.examine(&self.next, network);
@@ -327,9 +349,14 @@ impl Router {
         let Snapshot { config, links, .. } = &self.next;
         let wanted = [routes::routes(links), Bond::routes(&self.next, network)].concat();
         let exits = routes::for_other_exits(network, links);
+        let interfaces: Vec<_> = network
+            .interfaces
+            .iter()
+            .map(|one| one.name.as_str())
+            .collect();
         let exceptions = Exceptions {
             wans: links.iter().map(|link| link.name.as_str()).collect(),
-            selectors: [exits, routes::for_rules(&config.rule)].concat(),
+            selectors: [exits, selectors::for_bypassing(&config.rule, &interfaces)].concat(),
             reverse_path,
         };
         routing::ensure(&mut self.netlink, network, &wanted, &exceptions).or_cure(

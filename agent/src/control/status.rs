@@ -4,19 +4,22 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use synrace_common::{Counters, Family, RACED_PROTOCOLS, REASONS};
+use synrace_core::config::{Rule, Via};
 use synrace_core::health::State;
 use synrace_core::links::Link;
 use synrace_core::race::recent::Race;
+use synrace_core::snapshot::Snapshot;
 
 use super::router::Router;
 use crate::datapath::maps;
+use crate::flows::log::FlowLog;
 use crate::race::Report;
 use crate::report::exemption::Exemption;
 use crate::report::races::{Answer, RaceReport};
-use crate::report::status::{FamilyStatus, LinkStatus, PortStatus, Status};
+use crate::report::status::{FamilyStatus, LinkStatus, PortStatus, RuleStatus, Status};
 use crate::serve::protocol::Overview;
 
-pub fn gather(router: &mut Router) -> Result<Overview> {
+pub fn gather(router: &mut Router, log: &FlowLog) -> Result<Overview> {
     let mut bond = router.bond.report();
     (bond.iter_mut()).for_each(|bond| bond.drops.extend(router.nat_table.drops()));
     // Whoever reads that the bond is up may count on new flows going into it.
@@ -44,9 +47,9 @@ pub fn gather(router: &mut Router) -> Result<Overview> {
         lans: (snapshot.config.lan.iter())
             .map(|lan| port_status(router, lan))
             .collect(),
-        fast_path_exemptions: ((1..).zip(&snapshot.config.rule))
-            .filter(|(_, rule)| !rule.allows_fast_path())
-            .map(|(number, _)| Exemption::of_rule(number))
+        fast_path_exemptions: (snapshot.config.rule.iter())
+            .filter(|rule| !rule.allows_fast_path())
+            .map(Exemption::of_rule)
             .chain(router.firewall.reasons.iter().cloned())
             .collect(),
         fast_path_packets: named(&["xdp", "tc"], &[counters.xdp_packets, counters.tc_packets]),
@@ -56,10 +59,31 @@ pub fn gather(router: &mut Router) -> Result<Overview> {
         resets_failed: report.resets_failed,
         quota_file_problem: router.usage.file.problem(),
         bond,
+        rules: rule_statuses(router)?,
+        log: log.status()?,
     };
     let of_race = |race| race_report(race, &snapshot.links);
     let races = report.races.iter().map(of_race).collect();
     Ok(Overview { status, races })
+}
+
+fn rule_statuses(router: &Router) -> Result<Vec<RuleStatus>> {
+    let Snapshot {
+        config, aliases, ..
+    } = router.snapshot();
+    let status = |(rule, label): (&Rule, u16)| {
+        let hits = router.datapath.maps.names.hits(label)?;
+        Ok(RuleStatus {
+            name: rule.label(),
+            hits: (rule.via != Via::Bypass).then_some(hits),
+        })
+    };
+    config
+        .rule
+        .iter()
+        .zip(aliases.label_ids(&config.rule))
+        .map(status)
+        .collect()
 }
 
 fn race_report(race: &Race, links: &[Link]) -> RaceReport {

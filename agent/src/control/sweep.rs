@@ -88,11 +88,9 @@ impl Sweep {
 /// The client may have a new connection from the same socket, at any port or in the bond.
 fn is_in_use_again(maps: &Maps, key: &FlowKey, old: &Flow) -> bool {
     let lan_side = ArrivalKey::new(TCP, old.client(), key.remote());
-    let is_at = |wan_port| {
-        (maps.flows.get(&FlowKey { wan_port, ..*key }))
-            .is_some_and(|new| new.client() == old.client())
-    };
-    is_at(old.lan_port)
+    let is_at =
+        |place| (maps.flows.get(&key.at(place))).is_some_and(|new| new.client() == old.client());
+    is_at(old.lan_port.into())
         || maps.ports.get(&lan_side).is_some_and(is_at)
         || maps.bonded.get(&lan_side).is_some()
 }
@@ -157,14 +155,14 @@ impl Walk {
     }
 
     fn next_ports(&mut self, maps: &Maps) -> Result<sweep::Findings> {
-        let check = |(lan_side, wan_port): (ArrivalKey, u16)| FlowUpdate {
+        let check = |(lan_side, place): (ArrivalKey, u32)| FlowUpdate {
             key: FlowKey {
                 remote_address: lan_side.remote_address,
                 remote_port: lan_side.remote_port,
-                wan_port,
                 protocol: lan_side.protocol(),
                 ..FlowKey::default()
-            },
+            }
+            .at(place),
             lan_address: lan_side.local_address,
             kind: UpdateKind::CHECK_PORT,
             expected: lan_side.local_port.into(),

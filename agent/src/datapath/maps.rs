@@ -1,13 +1,12 @@
-//! Typed access to the pinned maps.
+//! The maps that the control thread uses.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::maps::lpm_trie::Key;
-use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, PerCpuArray};
-use bytemuck::Pod;
+use aya::maps::{Array, LpmTrie, MapData, PerCpuArray};
 use ipnet::IpNet;
 use synrace_common::{
     Address, ArrivalKey, BondedFlow, Counters, CpuState, FIREWALL_BOOKS, Flow, FlowCounts, FlowKey,
@@ -16,85 +15,16 @@ use synrace_common::{
 use synrace_core::rules::Book;
 use synrace_linux::clock;
 
-use super::stored::Stored;
-use super::syscall::Cursor;
-
-/// Tells aya what bytemuck has already proved.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Plain<T>(T);
-
-// SAFETY: `bytemuck::Pod` promises the same: no padding, and every bit pattern is valid.
-unsafe impl<T: Pod> aya::Pod for Plain<T> {}
-
-/// aya checks the sizes of keys and values here, so a map of another shape is never misread.
-pub fn open<T: TryFrom<Map, Error = aya::maps::MapError>>(pin_dir: &Path, name: &str) -> Result<T> {
-    let pin = pin_dir.join(name);
-    MapData::from_pin(&pin)
-        .and_then(Map::from_map_data)
-        .and_then(T::try_from)
-        .with_context(|| format!("cannot open the map {}", pin.display()))
-}
-
-/// An array with one entry.
-pub struct Cell<T: Pod>(Array<MapData, Plain<T>>);
-
-impl<T: Pod> Cell<T> {
-    pub fn open(pin_dir: &Path, name: &str) -> Result<Self> {
-        open(pin_dir, name).map(Self)
-    }
-
-    pub fn get(&self) -> Result<T> {
-        Ok(self.0.get(&0, 0)?.0)
-    }
-
-    pub fn set(&mut self, value: T) -> Result<()> {
-        Ok(self.0.set(0, Plain(value), 0)?)
-    }
-}
-
-/// A hash map.
-pub struct Table<K: Pod, V: Pod>(HashMap<MapData, Plain<K>, Plain<V>>, Stored);
-
-impl<K: Pod, V: Pod> Table<K, V> {
-    pub fn open(pin_dir: &Path, name: &str) -> Result<Self> {
-        Ok(Self(
-            open(pin_dir, name)?,
-            Stored::open(&pin_dir.join(name))?,
-        ))
-    }
-
-    pub fn get(&self, key: &K) -> Option<V> {
-        self.0.get(&Plain(*key), 0).ok().map(|value| value.0)
-    }
-
-    pub fn insert(&mut self, key: K, value: V) -> Result<()> {
-        Ok(self.0.insert(Plain(key), Plain(value), 0)?)
-    }
-
-    pub fn next_batch(&self, cursor: &mut Cursor) -> Result<Vec<(K, V)>> {
-        self.1.next_batch(cursor)
-    }
-
-    pub fn clear(&mut self) -> Result<()> {
-        self.1.for_each_batch(|batch: Vec<(K, V)>| {
-            // The datapath may have removed one first.
-            (batch.iter()).for_each(|(key, _)| drop(self.0.remove(&Plain(*key))));
-            Ok(())
-        })
-    }
-
-    pub fn for_each(&self, mut visit: impl FnMut(K, V) -> Result<()>) -> Result<()> {
-        (self.1).for_each_batch(|batch| (batch.into_iter()).try_for_each(|(k, v)| visit(k, v)))
-    }
-}
+use super::names::Names;
+pub use super::typed::{Cell, Plain, Table, open};
 
 pub struct Maps {
     pub flows: Table<FlowKey, Flow>,
-    pub ports: Table<ArrivalKey, u16>,
+    pub ports: Table<ArrivalKey, u32>,
     pub hosts: Table<Address, Host>,
     pub bonded: Table<ArrivalKey, BondedFlow>,
     pub site: Cell<Site>,
+    pub names: Names,
     cpus: PerCpuArray<MapData, Plain<CpuState>>,
     counters: PerCpuArray<MapData, Plain<Counters>>,
     owners: LpmTrie<MapData, [u8; 16], Plain<Owner>>,
@@ -115,6 +45,7 @@ impl Maps {
             hosts: Table::open(pin_dir, "hosts")?,
             bonded: Table::open(pin_dir, "bonded")?,
             site: Cell::open(pin_dir, "site")?,
+            names: Names::open(pin_dir)?,
             cpus: open(pin_dir, "per_cpu")?,
             counters: open(pin_dir, "tallies")?,
             owners: open(pin_dir, "owners")?,
@@ -139,7 +70,16 @@ impl Maps {
     }
 
     /// Fills the rulebook that is not in force. Returns the site's `exempting_fields`.
-    pub fn set_rules(&mut self, book: u8, Book { rules, exempt }: &Book) -> Result<u32> {
+    pub fn set_rules(
+        &mut self,
+        book: u8,
+        Book {
+            rules,
+            labels,
+            exempt,
+        }: &Book,
+    ) -> Result<u32> {
+        self.names.label_rules(book, labels)?;
         let fields = self.set_matches(book, rules.iter().map(|(pattern, _)| pattern))?;
         let rulebook = Rulebook::new(fields, rules.iter().map(|(_, rule)| *rule));
         self.rules.set(book.into(), Plain(rulebook), 0)?;

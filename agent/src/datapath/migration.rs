@@ -4,12 +4,22 @@ use std::path::Path;
 
 use anyhow::Result;
 use synrace_common::{FlowKey, FlowUpdate, Mapping, MappingKey, UpdateKind};
+use synrace_core::tables::MATCHES;
 
 use super::object::Datapath;
 use super::pins;
 use super::stored::Stored;
 
 impl Datapath {
+    /// So that the rules hold until the agent has written its own. The old programs add none.
+    pub(super) fn copy_rules(&self) -> Result<()> {
+        let (name, _) = MATCHES;
+        let old = Stored::open_if_present(&pins::previous(&self.pin_dir).join(name))?;
+        old.map_or(Ok(()), |old| {
+            Stored::open(&self.pin_dir.join(name))?.fill_from(&old)
+        })
+    }
+
     /// Copies all but the flows. This is done before the programs are swapped, and once more after, for
     /// what the old ones have added meanwhile.
     pub(super) fn copy_small_maps(&self) -> Result<()> {

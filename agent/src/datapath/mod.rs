@@ -6,11 +6,13 @@ pub mod features;
 pub mod hooks;
 pub mod maps;
 mod migration;
+pub mod names;
 mod object;
 pub mod pins;
 mod program;
 mod stored;
 mod syscall;
+mod typed;
 
 pub use object::Datapath;
 pub use program::Program;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use aya::programs::{ProgramError, SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use synrace_common::{Flow, FlowCounts, FlowUpdate, LAYOUT_VERSION, Site};
-use synrace_core::tables::{MOST_FLOWS, Sizes};
+use synrace_core::tables::{MATCHES, MOST_FLOWS, Sizes};
 use synrace_linux::cure::{OrCure, UNSUPPORTED};
 
 use super::features;
@@ -105,7 +105,7 @@ impl Datapath {
             false => pin_dir.join(name),
         };
         let mut entries = HashMap::new();
-        for (name, wanted) in chain(sizes.of_flow_table(), sizes.of_other_maps()) {
+        for (name, wanted) in chain(sizes.of_flow_table(), sizes.of_other_maps()).chain([MATCHES]) {
             let stored = Stored::open_if_present(&pin(name))?;
             entries.insert(name, stored.map_or(wanted, |map| map.max_entries));
         }
@@ -149,6 +149,7 @@ impl Datapath {
             is_migrating: previous.is_some(),
         };
         if previous.is_some() {
+            datapath.copy_rules()?;
             datapath.copy_small_maps()?;
         }
         Ok(datapath)

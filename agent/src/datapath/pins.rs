@@ -13,13 +13,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use synrace_common::{Flow, FlowKey, Fragment, LAYOUT_VERSION, Race, Site};
-use synrace_core::tables::Sizes;
+use synrace_core::tables::{MATCHES, Sizes};
 use synrace_linux::files::remove_if_present;
 
 use super::maps::{Cell, Table};
 use super::stored::Stored;
 
-pub const MAPS: [&str; 32] = [
+pub const MAPS: [&str; 41] = [
     "layout",
     "flows",
     "flow_cache",
@@ -38,6 +38,15 @@ pub const MAPS: [&str; 32] = [
     "site",
     "rules",
     "matches",
+    "rule_labels",
+    "labels",
+    "hits",
+    "aliases",
+    "alias_tags",
+    "pools",
+    "usage",
+    "records",
+    "records_lost",
     "affinities",
     "resolvers",
     "calls",
@@ -109,7 +118,7 @@ pub fn outdated(pin_dir: &Path, sizes: Sizes) -> Result<Vec<&'static str>> {
                 .then_some(name),
         );
     }
-    for (name, entries) in sizes.of_other_maps() {
+    for (name, entries) in sizes.of_other_maps().into_iter().chain([MATCHES]) {
         let is_small = stored(name)?.is_some_and(|map| map.max_entries < entries);
         names.extend((is_small && !names.contains(&name)).then_some(name));
     }
@@ -182,7 +191,8 @@ pub fn installed_site(pin_dir: &Path) -> Result<Option<Site>> {
     if found.secrets == [0; _] {
         // Layout 1 had its cache's settings here.
         (found.max_flows_per_host, found.report_interval_us) = (0, 0);
-        (found.distrust, found.spare) = Default::default();
+        (found.distrust, found.aliased, found.names_version) = Default::default();
+        (found.logs_flows, found.notes_macs) = (0, 0);
     }
     Ok(Some(found))
 }

@@ -27,7 +27,12 @@ impl Stored {
         let open = || {
             let map = MapData::from_pin(pin)?;
             let info = map.info()?;
-            let kinds = [MapType::Array, MapType::Hash, MapType::LruHash];
+            let kinds = [
+                MapType::Array,
+                MapType::Hash,
+                MapType::LruHash,
+                MapType::LpmTrie,
+            ];
             ensure!(kinds.contains(&info.map_type()?), "it is of another type");
             Ok(Self {
                 map,

@@ -19,7 +19,7 @@ use anyhow::{Context, Result};
 use synrace_common::Family;
 use synrace_core::helpers;
 use synrace_core::names::made_up_hop;
-use synrace_core::routes::Selector;
+use synrace_core::selectors::Selector;
 use synrace_core::snapshot::Verdicts;
 use synrace_linux::conntrack::{Conntrack, DatagramFlow};
 use synrace_linux::cure::{LOAD_CONNTRACK, OrCure};
@@ -99,7 +99,8 @@ fn matching(selector: &Selector) -> Rule {
         .into_iter()
         .fold(rule, Rule::destination);
     rule = selector.protocol.into_iter().fold(rule, Rule::protocol);
-    rule = selector.ports.iter().fold(rule, Rule::to_ports);
+    rule = selector.ports[0].iter().fold(rule, Rule::with_source_ports);
+    rule = selector.ports[1].iter().fold(rule, Rule::to_ports);
     if let Some(dscp) = selector.dscp {
         rule = rule.dscp(selector.family, dscp);
     }

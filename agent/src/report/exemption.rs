@@ -43,10 +43,9 @@ impl Exemption {
         }
     }
 
-    /// `number` counts from 1.
-    pub fn of_rule(number: usize) -> Self {
+    pub fn of_rule(rule: &synrace_core::config::Rule) -> Self {
         Self {
-            rule: format!("rule {number}"),
+            rule: rule.label(),
             reason: "has fast_path = false".into(),
             flows: "its flows".into(),
         }

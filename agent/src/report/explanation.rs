@@ -17,7 +17,7 @@ pub struct Question {
     /// The server's address, with a port unless it is 443
     #[arg(value_name = "DST", value_parser = |text: &str| endpoint(text, 443))]
     pub destination: SocketAddr,
-    /// The connection's protocol
+    /// The connection's protocol [possible values: tcp, udp, icmp, any other name or number]
     #[arg(long, default_value = "tcp")]
     pub protocol: Protocol,
     /// The DSCP of its first packet, from 0 to 63
@@ -70,6 +70,7 @@ pub struct Explanation {
     pub reason: String,
     /// Counted from 1.
     pub rule: Option<usize>,
+    pub rule_name: Option<String>,
     /// The kernel's, for what synrace does not steer.
     pub route: Option<KernelRoute>,
     pub algorithm: Option<Algorithm>,
@@ -111,13 +112,18 @@ impl fmt::Display for KernelRoute {
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let [from, to] = [self.source, self.destination].map(|end| match self.protocol {
-            Protocol::Icmp => end.ip().to_string(),
+            Protocol::Icmp | Protocol::Other(_) => end.ip().to_string(),
             Protocol::Tcp | Protocol::Udp => end.to_string(),
         });
         let lan = self.lan.as_deref().unwrap_or("the router");
         let flow = format!("{} from {from} on {lan} to {to}", self.protocol);
         let outcome = word(self.outcome).replace('-', " ");
-        let rule = self.rule.map(|number| number.to_string());
+        let name = self
+            .rule_name
+            .iter()
+            .map(|name| format!(" ({name})"))
+            .collect::<String>();
+        let rule = self.rule.map(|number| format!("{number}{name}"));
         let is_steered = self.algorithm.is_some();
         let or_none = |text: Option<String>| text.or_else(|| is_steered.then(|| "none".into()));
         for (label, text) in [

@@ -4,6 +4,8 @@ pub mod bond;
 pub mod exemption;
 pub mod explanation;
 pub mod flows;
+pub mod history;
+pub mod hosts;
 pub mod hub;
 pub mod link_choice;
 pub mod metrics;

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
-use bytesize::ByteSize;
 use chrono::NaiveDate;
 use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
@@ -15,7 +14,7 @@ use synrace_net::Family;
 
 use super::bond::BondText;
 use super::exemption::Exemption;
-use super::text::{drops_line, milliseconds, printable, word};
+use super::text::{bytes, drops_line, milliseconds, printable, word};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -41,6 +40,23 @@ pub struct Status {
     pub resets_failed: u64,
     pub quota_file_problem: Option<String>,
     pub bond: Option<BondReport>,
+    #[serde(default)]
+    pub rules: Vec<RuleStatus>,
+    pub log: Option<LogStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RuleStatus {
+    pub name: String,
+    /// The flows that it has placed. Those of a `bypass` rule never reach the datapath.
+    pub hits: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LogStatus {
+    pub records: u64,
+    /// By where that happened.
+    pub lost: BTreeMap<String, u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -110,8 +126,7 @@ pub struct QuotaStatus {
 
 impl fmt::Display for QuotaStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [used, limit] =
-            [self.used_bytes, self.limit_bytes].map(|bytes| ByteSize(bytes).display().si());
+        let [used, limit] = [self.used_bytes, self.limit_bytes].map(bytes);
         write!(f, "{used} of {limit} used")?;
         (self.resets_on.iter()).try_for_each(|date| write!(f, ", resets on {date}"))
     }
@@ -137,8 +152,12 @@ impl LinkStatus {
 
     pub fn notes(&self) -> Vec<String> {
         let quota = self.quota.iter().map(|quota| format!("quota: {quota}"));
+        chain!(self.troubles(), quota).collect()
+    }
+
+    pub fn troubles(&self) -> Vec<String> {
         let demotion = self.demoted.iter().map(|why| format!("demoted: {why}"));
-        chain!(self.faults(), self.failures(), demotion, quota).collect()
+        chain!(self.faults(), self.failures(), demotion).collect()
     }
 
     /// Names the family only if the other is spared.
@@ -215,6 +234,24 @@ impl fmt::Display for Status {
         }
         if let Some(problem) = &self.quota_file_problem {
             writeln!(f, "\n{}", printable(problem))?;
+        }
+        if !self.rules.is_empty() {
+            writeln!(f, "\n{:>12}  RULE", "HITS")?;
+        }
+        for RuleStatus { name, hits } in &self.rules {
+            writeln!(
+                f,
+                "{:>12}  {}",
+                hits.map_or("-".into(), |hits| hits.to_string()),
+                printable(name)
+            )?;
+        }
+        if let Some(LogStatus { records, lost }) = &self.log {
+            let lost = lost.iter().filter(|(_, count)| **count > 0);
+            let lost = lost
+                .map(|(place, count)| format!(", {count} lost ({})", printable(place)))
+                .join("");
+            writeln!(f, "\nFlow log: {records} records{lost}")?;
         }
         if let Some(bond) = &self.bond {
             write!(f, "\nBond with {}", BondText(bond))?;

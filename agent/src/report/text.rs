@@ -25,6 +25,10 @@ pub fn milliseconds(seconds: Option<f64>) -> String {
     seconds.map_or("-".into(), |seconds| format!("{:.1} ms", seconds * 1e3))
 }
 
+pub fn bytes(count: u64) -> String {
+    bytesize::ByteSize(count).display().si().to_string()
+}
+
 pub fn bit_rate(bits: f64) -> String {
     match bits {
         999.95e6.. => format!("{:.1} Gbit/s", bits / 1e9),

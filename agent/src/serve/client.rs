@@ -31,7 +31,7 @@ fn connect(folders: &Folders) -> Result<Option<net::UnixStream>> {
 fn exchange(mut stream: net::UnixStream, request: &Request) -> io::Result<Reply> {
     let mut reply = Vec::new();
     stream.set_read_timeout(Some(match request {
-        Request::Reload => RELOAD_TIMEOUT,
+        Request::Reload | Request::Kill(_) => RELOAD_TIMEOUT,
         _ => TIMEOUT,
     }))?;
     stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;

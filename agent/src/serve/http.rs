@@ -1,6 +1,7 @@
-//! `GET /metrics`.
+//! HTTP, and `GET /metrics`.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use http_body_util::Full;
@@ -13,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use prometheus::TEXT_FORMAT;
 use socket2::SockRef;
 use synrace_linux::cure::{BAD_ADDRESS, OrCure};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpSocket};
 
 use super::calls::Caller;
 use super::clients::serve_clients;
@@ -25,8 +26,10 @@ const MAX_REQUEST_BYTES: usize = 8192;
 /// A client that finds this queue full waits a second. The kernel caps it at `somaxconn`.
 const BACKLOG: u32 = 4096;
 
+pub type Answer = Response<Full<Bytes>>;
+
 /// If it `is_early`, the machine need not have the address yet.
-pub fn listen(address: SocketAddr, is_early: bool) -> Result<TcpListener> {
+pub fn listen(address: SocketAddr, is_early: bool, what: &str, cure: &str) -> Result<TcpListener> {
     let socket = match address {
         SocketAddr::V4(_) => TcpSocket::new_v4(),
         SocketAddr::V6(_) => TcpSocket::new_v6(),
@@ -39,33 +42,44 @@ pub fn listen(address: SocketAddr, is_early: bool) -> Result<TcpListener> {
         socket.listen(BACKLOG)
     });
     listener.or_cure(
-        format_args!("cannot serve metrics on {address}"),
-        &[(BAD_ADDRESS, "choose another address with --metrics")],
+        format_args!("cannot serve {what} on {address}"),
+        &[(BAD_ADDRESS, cure)],
     )
 }
 
-pub async fn serve(listener: TcpListener, agent: Caller) {
+pub async fn serve<Responding: Future<Output = Result<Answer>> + Send + 'static>(
+    listener: Arc<TcpListener>,
+    agent: Caller,
+    respond: impl Fn(hyper::Request<Incoming>, Caller) -> Responding + Clone + Send + 'static,
+) {
     let accept = || async {
         let (stream, source) = listener.accept().await?;
         Ok((stream, Some(source.ip())))
     };
+    let answer = move |stream, agent: Caller| {
+        let respond = respond.clone();
+        let service = service_fn(move |request| respond(request, agent.clone()));
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .half_close(true)
+            .max_buf_size(MAX_REQUEST_BYTES)
+            .serve_connection(TokioIo::new(stream), service);
+        async { Ok(connection.await?) }
+    };
     serve_clients(agent, accept, answer).await;
 }
 
-async fn answer(stream: TcpStream, agent: Caller) -> Result<()> {
-    let service = service_fn(|request| respond(request, agent.clone()));
-    let connection = http1::Builder::new()
-        .keep_alive(false)
-        .half_close(true)
-        .max_buf_size(MAX_REQUEST_BYTES)
-        .serve_connection(TokioIo::new(stream), service);
-    Ok(connection.await?)
+pub fn listen_for_scrapes(address: SocketAddr, is_early: bool) -> Result<Arc<TcpListener>> {
+    listen(
+        address,
+        is_early,
+        "metrics",
+        "choose another address with --metrics",
+    )
+    .map(Arc::new)
 }
 
-async fn respond(
-    request: hyper::Request<Incoming>,
-    agent: Caller,
-) -> Result<Response<Full<Bytes>>> {
+pub async fn answer_scrape(request: hyper::Request<Incoming>, agent: Caller) -> Result<Answer> {
     let response = Response::builder();
     if request.uri().path() != "/metrics" {
         let hint = "Metrics are at /metrics.\n".into();

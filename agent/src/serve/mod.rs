@@ -1,4 +1,4 @@
-//! A daemon's two listening sockets and its signals, and the commands' side of the control socket.
+//! A daemon's listening sockets and its signals, and the commands' side of the control socket.
 
 mod calls;
 pub mod client;
@@ -7,6 +7,8 @@ mod http;
 pub mod protocol;
 mod server;
 mod socket;
+mod web;
 
 pub use calls::Call;
 pub use server::{Server, run};
+pub use web::Page;

@@ -4,6 +4,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::report::explanation::{Explanation, Question};
+use crate::report::flows::Filter;
+use crate::report::history::History;
 use crate::report::hub::HubStatus;
 use crate::report::races::RaceReport;
 use crate::report::status::Status;
@@ -15,6 +17,8 @@ pub enum Request {
     #[serde(rename = "glance")]
     Overview,
     Explain(Question),
+    History,
+    Kill(Filter),
     Reload,
     Drain(String),
     Undrain(String),
@@ -29,6 +33,8 @@ pub enum Reply {
     #[serde(rename = "glance")]
     Overview(Box<Overview>),
     Explanation(Box<Explanation>),
+    History(Box<History>),
+    Killed(u64),
     Done,
     Failed(String),
 }

@@ -13,6 +13,7 @@ use tracing::{info, warn};
 
 use super::calls::{Call, Caller};
 use super::protocol::{Reply, Request};
+use super::web::Page;
 use super::{http, socket};
 use crate::folders::Folders;
 use crate::report::text::printable;
@@ -29,6 +30,7 @@ pub struct Server {
     calls: mpsc::Receiver<Call>,
     caller: Caller,
     metrics: (SocketAddr, JoinHandle<()>),
+    pub page: Option<Page>,
     hang_up: Signal,
     terminate: Signal,
     interrupt: Signal,
@@ -40,16 +42,21 @@ impl Server {
         let (sender, calls) = mpsc::channel(16);
         let caller = Caller::new(sender);
         tokio::spawn(socket::serve(socket::listen(folders)?, caller.clone()));
-        let listener = http::listen(metrics, is_early)?;
-        let serving = tokio::spawn(http::serve(listener, caller.clone()));
+        let listener = http::listen_for_scrapes(metrics, is_early)?;
+        let serving = tokio::spawn(http::serve(listener, caller.clone(), http::answer_scrape));
         Ok(Self {
             calls,
             caller,
             metrics: (metrics, serving),
+            page: None,
             hang_up: signal(SignalKind::hangup())?,
             terminate: signal(SignalKind::terminate())?,
             interrupt: signal(SignalKind::interrupt())?,
         })
+    }
+
+    pub fn show(&mut self, page: Option<Page>) {
+        self.page = page.map(|page| page.start(self.caller.clone()));
     }
 
     pub fn announce_ready(&self) {
@@ -80,11 +87,15 @@ impl Server {
     ) -> Result<Reply> {
         let outcome = loaded.and_then(|(config, address)| {
             let listener = (address != self.metrics.0)
-                .then(|| http::listen(address, false))
+                .then(|| http::listen_for_scrapes(address, false))
                 .transpose()?;
             apply(config)?;
             if let Some(listener) = listener {
-                let serving = tokio::spawn(http::serve(listener, self.caller.clone()));
+                let serving = tokio::spawn(http::serve(
+                    listener,
+                    self.caller.clone(),
+                    http::answer_scrape,
+                ));
                 self.metrics.1.abort();
                 self.metrics = (address, serving);
             }

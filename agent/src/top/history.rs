@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
+use crate::report::hosts::Hosts;
 use crate::report::status::LinkStatus;
 use crate::serve::protocol::Overview;
 
@@ -16,6 +17,7 @@ pub struct History {
     /// The last answer and its time. It stays on the screen while the agent is away.
     pub latest: Option<(Instant, Box<Overview>)>,
     pub failure: Option<String>,
+    pub hosts: Hosts,
     /// By link, oldest first.
     samples: BTreeMap<String, VecDeque<Sample>>,
 }

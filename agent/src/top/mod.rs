@@ -2,6 +2,7 @@
 
 mod bond;
 mod history;
+mod hosts;
 mod links;
 mod races;
 mod screen;
@@ -20,7 +21,9 @@ use nix::sys::signal::Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
+use crate::flows::hosts::Meter;
 use crate::folders::Folders;
+use crate::report::hosts::Hosts;
 use crate::serve::client;
 use crate::serve::protocol::Overview;
 use history::History;
@@ -29,6 +32,7 @@ const REFRESH: Duration = Duration::from_secs(1);
 
 enum Update {
     Agent(Instant, Result<Box<Overview>>),
+    Hosts(Hosts),
     Resized,
     Quit,
 }
@@ -60,6 +64,7 @@ fn show(terminal: &mut DefaultTerminal, updates: &Receiver<Update>) -> io::Resul
         terminal.draw(|frame| screen::draw(frame, &history, Instant::now()))?;
         match updates.recv_timeout(2 * REFRESH) {
             Ok(Update::Agent(at, overview)) => history.record(at, overview),
+            Ok(Update::Hosts(hosts)) => history.hosts = hosts,
             Ok(Update::Quit) => return Ok(()),
             Ok(Update::Resized) | Err(_) => {}
         }
@@ -69,6 +74,17 @@ fn show(terminal: &mut DefaultTerminal, updates: &Receiver<Update>) -> io::Resul
 /// Each source has a thread, so that an agent that hangs does not take the keyboard with it.
 fn listen(folders: &Folders, signals: SigSet) -> io::Result<Receiver<Update>> {
     let (sender, updates) = mpsc::sync_channel(16);
+    let mut meter = Meter::new(&folders.pin_dir);
+    relay(&sender, move || {
+        thread::sleep(meter.due.saturating_duration_since(Instant::now()));
+        // Without a datapath or the right to read it, the headline says what is wrong.
+        Some(Update::Hosts(
+            meter
+                .read()
+                .map(|()| meter.hosts.clone())
+                .unwrap_or_default(),
+        ))
+    })?;
     let (folders, mut pause) = (folders.clone(), Duration::ZERO);
     relay(&sender, move || {
         thread::sleep(std::mem::replace(&mut pause, REFRESH));

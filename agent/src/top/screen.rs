@@ -1,4 +1,4 @@
-//! Divides the screen. The links come first, then the bond, and the races get what is left.
+//! Divides the screen. The links come first, then the bond and the busiest hosts, and the races get what is left.
 
 use std::time::{Duration, Instant};
 
@@ -8,12 +8,14 @@ use ratatui::style::Stylize;
 use ratatui::text::Line;
 
 use super::history::History;
-use super::{bond, links, races};
+use super::{bond, hosts, links, races};
 use crate::report;
 use crate::report::text::printable;
 
 /// An agent that hangs gives no error for a long time.
 const OVERDUE: Duration = Duration::from_secs(4);
+/// Rows. The hosts get a third of what is left beyond these.
+const LEAST_FOR_OTHERS: u16 = 8;
 
 pub fn draw(frame: &mut Frame, history: &History, now: Instant) {
     let [top, rest] =
@@ -49,6 +51,15 @@ pub fn draw(frame: &mut Frame, history: &History, now: Instant) {
         for note in report::bond::notes(bond) {
             frame.render_widget(Line::from(note), take(1));
         }
+    }
+    let host_rows = (history.hosts.0.len() as u16)
+        .min(rest.height.saturating_sub(table_rows + LEAST_FOR_OTHERS) / 3);
+    if host_rows > 0 {
+        take(gap);
+        frame.render_widget(
+            hosts::table(&history.hosts.0[..host_rows.into()], rest.width),
+            take(host_rows + 1),
+        );
     }
     take(gap);
     let races = races::table(&overview.races, all, rest.width);

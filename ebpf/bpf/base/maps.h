@@ -14,7 +14,7 @@
 		__uint(max_entries, entries);          \
 	} name SEC(".maps")
 
-/* The agent sets the sizes of the maps up to `odds`, and these two to match. */
+/* The agent sets the sizes of the maps up to `odds`, that of `matches`, and these two to match. */
 const volatile __u32 cache_slots = 4;
 const volatile __u32 queue_slots = 256; /* a power of two */
 
@@ -28,7 +28,7 @@ MAP(transients, ARRAY, __u32, struct transient, 256);
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__type(key, struct arrival_key);
-	__type(value, __u16);
+	__type(value, __u32); /* the port, and above it the key's alias */
 	__uint(max_entries, 65536);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
 } ports SEC(".maps");
@@ -48,6 +48,7 @@ LRU_MAP(arrivals, struct arrival_key, __u32);
 LRU_MAP(forwards, struct arrival_key, __u32);
 LRU_MAP(bonded, struct arrival_key, struct bonded_flow);
 LRU_MAP(affinities, struct pair_key, struct remembered_link);
+LRU_MAP(usage, struct usage_key, struct usage);
 LRU_MAP(odds, struct pair_key, struct odds);
 
 MAP(resolvers, LRU_HASH, struct address, struct resolver, 4096);
@@ -62,6 +63,12 @@ MAP(port_filter, ARRAY, __u32, __u64, 1 << PORT_FILTER_BITS);
 MAP(layout, ARRAY, __u32, __u32, 1);
 MAP(site, ARRAY, __u32, struct site, 1);
 MAP(rules, ARRAY, __u32, struct rulebook, 2);
+MAP(rule_labels, ARRAY, __u32, struct rule_labels, 2);
+MAP(labels, ARRAY, __u32, struct label, MAX_RULE_LABELS);
+MAP(hits, PERCPU_ARRAY, __u32, __u64, MAX_RULE_LABELS);
+MAP(aliases, ARRAY, __u32, struct alias, MAX_ALIASES);
+MAP(alias_tags, HASH, struct address, __u16, 2 * MAX_ALIASES);
+MAP(pools, ARRAY, __u32, struct pool, 2 * MAX_LINKS);
 MAP(pulse, ARRAY, __u32, struct heartbeat, 1);
 MAP(learned, ARRAY, __u32, struct learned, 1);
 MAP(activity, ARRAY, __u32, struct activity, 1);
@@ -83,7 +90,7 @@ struct {
 	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
 	__type(key, struct match_key);
 	__type(value, struct rule_set);
-	__uint(max_entries, 1 << 18); /* two books in which every rule has the worst port range, and the firewall's */
+	__uint(max_entries, 1 << 18);
 	__uint(map_flags, BPF_F_NO_PREALLOC);
 } matches SEC(".maps");
 
@@ -93,6 +100,16 @@ struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, EVENT_BYTES);
 } events SEC(".maps");
+
+/* A second's worth at 20,000 flows a second. */
+#define RECORD_BYTES (1 << 22)
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, RECORD_BYTES);
+} records SEC(".maps");
+
+MAP(records_lost, ARRAY, __u32, __u64, 1);
 
 /* Room for the largest ICMPv6 error. */
 #define MAX_HELD_FRAME 2048

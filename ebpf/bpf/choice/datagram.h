@@ -85,8 +85,8 @@ __noinline enum outcome place_datagram_flow(const struct packet *p, struct flow 
 	}
 	if (!link)
 		return DROPPED + NO_LINK;
-	put_on_link(config, flow, lowest_bit(link), p->family, p->owner.links);
 	follow_rule(flow, p);
+	put_on_link(config, flow, lowest_bit(link), p->family, p->owner.links);
 	flow->choices = choices;
 	if (p->opens_quic && !mapping && !caller)
 		flow->races = RACES_INITIALS;
@@ -104,11 +104,11 @@ static __always_inline enum outcome open_datagram_flow(struct __sk_buff *skb, st
 {
 	struct flow *flow = draft_flow(skb, site, p, OPENING);
 	/* A source that a link owns may be a server, which must answer from its own port. So may the router. */
-	bool may_be_server = p->owner.links || called_on(p);
+	bool keeps_port = p->owner.links || called_on(p) || (aliased_links(site, p->family) && has_addresses_to_itself(p));
 
 	if (!flow)
 		return IMPOSSIBLE;
-	p->key.wan_port = needs_mapping(p) && !may_be_server ? port_for_socket(p) : p->port[SOURCE];
+	p->key.wan_port = needs_mapping(p) && !keeps_port ? port_for_socket(p) : p->port[SOURCE];
 	if (p->owner.is_link_address)
 		put_on_link(site, flow, one_of(p->owner.links, p->link), p->family, p->owner.links);
 	else
@@ -118,8 +118,27 @@ static __always_inline enum outcome open_datagram_flow(struct __sk_buff *skb, st
 	return NEXT;
 }
 
-__noinline enum outcome track_outbound_datagram(struct __sk_buff *skb, struct packet *p,
-						struct flow *flow)
+/* In the log and in its host's counts, a flow that moves is a new one. */
+static __always_inline enum outcome move_datagram_flow(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+{
+	/* It has its port on one address alone, so its next packet has to open another flow. */
+	if (p->key.alias) {
+		forget(&p->key, flow, flow->ticket);
+		return DROPPED + LINK_DOWN;
+	}
+	find_rule(skb, p);
+	if (!racing_links(p))
+		return DROPPED + NO_LINK;
+	uncache(&p->key, flow);
+	settle_flow(&p->key, flow);
+	take_from(flow, RECORDED);
+	flow->packets[OUTBOUND] = flow->packets[INBOUND] = flow->bytes[OUTBOUND] = flow->bytes[INBOUND] = 0;
+	note_start(flow);
+	return place_datagram_flow(p, flow);
+}
+
+static __always_inline enum outcome track_outbound_datagram(struct __sk_buff *skb, struct packet *p,
+							    struct flow *flow)
 {
 	struct site *config = only_entry(&site);
 	bool must_move;
@@ -133,12 +152,10 @@ __noinline enum outcome track_outbound_datagram(struct __sk_buff *skb, struct pa
 		return NEXT;
 	flow->last_seen = p->now;
 	find_owner(p);
-	if (p->owner.is_link_address) {
+	if (p->owner.is_link_address)
 		put_on_link(config, flow, one_of(p->owner.links, flow->link), p->family, p->owner.links);
-	} else if (must_move) {
-		find_rule(skb, p);
-		TRY(place_datagram_flow(p, flow));
-	}
+	else if (must_move)
+		TRY(move_datagram_flow(skb, p, flow));
 	if (must_move)
 		uncache(&p->key, flow);
 	keep_mapping(config, p, flow);

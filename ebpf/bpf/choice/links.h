@@ -267,6 +267,7 @@ static __always_inline void follow_rule(struct flow *flow, const struct packet *
 
 	if (!rule)
 		return;
+	flow->label = label_of(p);
 	flow->choices = rule->links;
 	flow->algorithm = rule->algorithm;
 	flow->affinity = rule->affinity;

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "packet/packet.h"
+#include "table/admission.h"
 
 #define LOOPBACK_IFINDEX 1
 #define RULE_WORDS (MAX_RULES / 64)
@@ -26,12 +26,19 @@ __noinline int narrow_rules(struct __sk_buff *skb, const struct packet *p, __u32
 	} else if (field == MATCH_PORT || field == MATCH_SOURCE_PORT) {
 		__u16 port = field == MATCH_PORT ? p->port[DESTINATION] : p->port[SOURCE];
 
+		/* A ping's identifier is no port. */
+		port = p->kind <= KIND_UDP ? port : 0;
 		key.value[0] = port >> 8;
 		key.value[1] = port;
 	} else if (field == MATCH_LAN) {
 		__be32 ifindex = bpf_htonl(skb->ingress_ifindex ?: LOOPBACK_IFINDEX);
 
 		__builtin_memcpy(key.value, &ifindex, sizeof(ifindex));
+	} else if (field == MATCH_MAC) {
+		const struct host *host = host_at(&p->address[SOURCE]);
+
+		if (host)
+			__builtin_memcpy(key.value, host->mac, sizeof(host->mac));
 	} else if (field == MATCH_PROTOCOL) {
 		key.value[0] = p->protocol;
 	} else if (field == MATCH_DSCP) {
@@ -87,4 +94,21 @@ static __always_inline struct rule *rule_of(const struct packet *p)
 	struct rulebook *book = bpf_map_lookup_elem(&rules, &index);
 
 	return book ? &book->rules[bounded(p->rule, MAX_RULES)] : NULL;
+}
+
+/* 0 for the defaults. */
+__noinline int label_of(const struct packet *p)
+{
+	__u32 index = p ? p->rule / MAX_RULES : 0;
+	struct rule_labels *book = bpf_map_lookup_elem(&rule_labels, &index);
+
+	return p && book ? book->ids[bounded(p->rule, MAX_RULES)] : 0;
+}
+
+static __always_inline bool has_addresses_to_itself(const struct packet *p)
+{
+	__u32 id = label_of(p);
+	const struct label *label = bpf_map_lookup_elem(&labels, &id);
+
+	return label && label->is_for_one_host;
 }

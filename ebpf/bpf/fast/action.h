@@ -55,12 +55,14 @@ static __always_inline void write_action(struct action *action, struct site *sit
 	action->unused = 0;
 }
 
-/* For an inbound packet, whose address on the link is no part of its flow's key. */
+/* For an inbound packet, whose address on the link has played no part in finding its flow, unless it is an alias. */
 static __always_inline bool is_flows_address(struct site *site, const struct action *action,
 					     const struct address *address, const enum family family)
 {
 	if (action->whence == CURRENT_ADDRESS)
 		return same_address(address, &uplink_at(site, action->link, family)->address);
+	if (action->whence == ALIAS_ADDRESS)
+		return true;
 	if (action->whence == OWN_ADDRESS)
 		return same_address(address, &action->address);
 	return same_address(address, &source_at(site, action->link, family, action->whence)->address);
@@ -86,11 +88,17 @@ static __always_inline bool is_from(const struct flow *flow, const struct addres
 static __always_inline struct flow *find_queried_flow(struct query *query, const enum direction direction)
 {
 	struct flow *flow = bpf_map_lookup_elem(&flows, &query->key);
-	__u16 lan_port = query->key.wan_port;
+	__u16 lan_port = query->key.wan_port, alias = query->key.alias;
 
-	if (direction == INBOUND || is_from(flow, &query->source, lan_port))
+	if (direction == INBOUND && alias && !flow) {
+		query->key.alias = 0;
+		flow = bpf_map_lookup_elem(&flows, &query->key);
+	}
+	if (direction == INBOUND)
+		return flow && alias_id(flow->alias) == alias ? flow : NULL;
+	if (is_from(flow, &query->source, lan_port))
 		return flow;
-	query->key.wan_port = moved_port(&query->key, &query->source);
+	set_place(&query->key, moved_port(&query->key, &query->source));
 	flow = query->key.wan_port ? bpf_map_lookup_elem(&flows, &query->key) : NULL;
 	return is_from(flow, &query->source, lan_port) ? flow : NULL;
 }
@@ -166,10 +174,14 @@ static __always_inline struct meter find_action(struct site *site, const struct 
 	struct segment segment = { p->seq + p->length - p->headers, p->ack, direction,
 				   p->headers > ip_header_size(family) + PLAIN_TCP_HEADER };
 	struct flow_key key = KEY_OF(p, local);
-	__u64 hash = cache_hash(site, &key, &p->address[SOURCE], family, direction);
-	struct cached_flow *slot = find_cached(hash, action);
+	struct cached_flow *slot;
 	struct query *query;
+	__u64 hash;
 
+	if (direction == INBOUND && aliased_links(site, family))
+		key.alias = alias_id(alias_at(&p->address[DESTINATION]));
+	hash = cache_hash(site, &key, &p->address[SOURCE], family, direction);
+	slot = find_cached(hash, action);
 	if (slot && action->generation == site->generation &&
 	    is_in_lease(site, action->leased_at, now_jiffies()) && !(slot->traffic & TRAFFIC_HALF_FULL) &&
 	    !(p->protocol == IPPROTO_TCP && must_update_flow(action, &segment)))

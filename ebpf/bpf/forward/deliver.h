@@ -50,8 +50,10 @@ static __always_inline enum outcome send_untranslated(struct __sk_buff *skb, str
 	return send_out(skb, p, &same);
 }
 
-static __always_inline enum outcome leave_by(struct packet *p, __u32 links, __u32 keepers)
+static __always_inline enum outcome leave_by(struct packet *p, const struct flow *flow, __u32 links, __u32 keepers)
 {
+	p->whence = OWN_ADDRESS;
+	p->public = flow->label;
 	p->exits = links;
 	p->keepers = keepers;
 	return NEXT;
@@ -59,8 +61,33 @@ static __always_inline enum outcome leave_by(struct packet *p, __u32 links, __u3
 
 static __always_inline enum outcome leave_by_own_link(struct site *site, struct packet *p, const struct flow *flow)
 {
+	p->exits = 1 << bounded(flow->link, MAX_LINKS);
+	p->keepers = ALL_LINKS;
 	p->whence = whence_of(site, flow, p->family);
-	return leave_by(p, 1 << bounded(flow->link, MAX_LINKS), p->whence == CURRENT_ADDRESS ? 0 : ALL_LINKS);
+	p->public = flow->alias;
+	return NEXT;
+}
+
+static __always_inline const struct address *kept_address(struct site *site, const struct packet *p, __u32 link)
+{
+	const struct alias *alias = p->whence == ALIAS_ADDRESS ? live_alias(p->public) : NULL;
+
+	if (p->whence == OWN_ADDRESS)
+		return &p->address[SOURCE];
+	if (p->whence >= FORMER_ADDRESS)
+		return &source_at(site, link, p->family, p->whence)->address;
+	return alias ? &alias->address : &uplink_at(site, link, p->family)->address;
+}
+
+/* `kept` is the host's own address, unless the packet leaves by its flow's own link. */
+__noinline int address_copy(const struct packet *p, const struct address *kept, struct translation *to)
+{
+	struct site *config = only_entry(&site);
+
+	if (p && kept && to && config)
+		to->address = contains(p->keepers, to->link) ? *kept :
+							       *address_on(config, kept, p->public, to->link, p->family);
+	return 0;
 }
 
 /* Sends a flow's packet on each of its `exits`, with that link's source address and MSS. */
@@ -85,16 +112,14 @@ __noinline enum outcome fan_out(struct __sk_buff *skb, struct packet *p)
 	mss = p->mss;
 	/* The original needs no copy and no redirect if it stays on the link it was routed to. */
 	last = one_of(links, p->link);
-	kept = p->address[SOURCE];
-	if (p->whence >= FORMER_ADDRESS)
-		kept = source_at(config, last, p->family, p->whence)->address;
+	kept = *kept_address(config, p, last);
 	for (__u32 turn = 1; turn <= MAX_LINKS; turn++) {
 		__u32 link = (last + turn) % MAX_LINKS;
 
 		if (!contains(links, link))
 			continue;
-		to.address = contains(p->keepers, link) ? kept : uplink_at(config, link, p->family)->address;
 		to.link = link;
+		address_copy(p, &kept, &to);
 		TRY(translate_out(skb, p, &to, mss));
 		if (turn < MAX_LINKS)
 			transmit_copy(skb, config, p, link);

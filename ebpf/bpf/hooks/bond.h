@@ -29,6 +29,7 @@ static __noinline enum outcome send_to_bond(const struct site *site, const struc
 {
 	if (p->fragmented && p->kind != KIND_LATER_FRAGMENT)
 		remember_fragment(p, OUTBOUND, &p->address[SOURCE], FIRST_BONDED + class);
+	add_usage(&p->address[SOURCE], BY_BOND, p->length, 0);
 	return redirect(site->bond.devices[bounded(class, BOND_CLASSES)], 0);
 }
 
@@ -125,6 +126,8 @@ __noinline enum outcome bond_flow(struct __sk_buff *skb, struct packet *p)
 	if (outcome != REDIRECT)
 		return outcome;
 	fresh.class = rule->bond_class;
+	fresh.label = label_of(p);
+	count_hit(fresh.label);
 	follow_bonded_flow(&fresh, p);
 	insert(&bonded, &key, &fresh, BPF_ANY);
 	return send_to_bond(config, p, fresh.class);

@@ -60,7 +60,7 @@ static __always_inline enum outcome receive_by_flow(struct __sk_buff *skb, struc
 	bool needs_fin;
 
 	p->key = KEY_OF(p, DESTINATION);
-	flow = p->kind == KIND_ECHO_REQUEST ? NULL : flow_at(site, p);
+	flow = p->kind == KIND_ECHO_REQUEST ? NULL : flow_at_address(site, p, destination);
 	if (!flow)
 		return leave_to_kernel(skb, p);
 	if (p->kind == KIND_TCP && has_entered(site, &flow->race, flow, p, destination))
@@ -102,7 +102,7 @@ __noinline enum outcome receive_icmp_error(struct __sk_buff *skb, struct packet 
 	    !same_address(&quote->address[SOURCE], &p->address[DESTINATION]))
 		return PASS;
 	p->key = KEY_OF(quote, SOURCE);
-	flow = flow_at(config, p);
+	flow = flow_at_address(config, p, &quote->address[SOURCE]);
 	if (!flow)
 		return take_probe_error(p, quote) ? DROPPED + PROBE_ANSWER : PASS;
 	if (quote->kind == KIND_TCP && has_entered(config, &flow->race, flow, p, &quote->address[SOURCE]))

@@ -37,7 +37,7 @@ static __always_inline enum outcome reset_stranded(struct __sk_buff *skb, struct
 {
 	if (flow->state != CLOSED) {
 		flow->server_ack = p->seq;
-		if (is_failing_back(site, p, flow))
+		if (flow->resources & KILLED || is_failing_back(site, p, flow))
 			report(FAILED_BACK, &p->key, flow);
 		close_flow(p, flow);
 	}
@@ -89,7 +89,7 @@ static __always_inline bool port_is_held_elsewhere(struct site *site, struct pac
 {
 	struct flow *holder;
 
-	p->key.wan_port = p->port[SOURCE];
+	set_place(&p->key, p->port[SOURCE]);
 	holder = flow_at(site, p);
 	return holder && !contains(p->owner.links, holder->link);
 }

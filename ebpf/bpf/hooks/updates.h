@@ -21,6 +21,17 @@ static __always_inline void check_port(const struct flow_update *update, const s
 		unlink_port(key, &update->lan_address, lan_port);
 }
 
+/* A connection stays until its client speaks, since only then is its sequence number known. */
+static __always_inline void kill_flow(struct site *site, const struct flow_key *key, struct flow *flow)
+{
+	if (key->protocol != IPPROTO_TCP) {
+		forget(key, flow, flow->ticket);
+		return;
+	}
+	__sync_fetch_and_or(&flow->resources, KILLED);
+	strand(site, key, flow, family_of_address(&key->remote_address));
+}
+
 __noinline int update_flow(const struct flow_update *update)
 {
 	struct site *config = only_entry(&site);
@@ -41,10 +52,12 @@ __noinline int update_flow(const struct flow_update *update)
 		adopt(&key, FOR_AGENT);
 	else if (!flow)
 		return 0;
-	else if (update->kind == EXPIRE && flow->last_seen == update->expected)
+	else if (update->kind == EXPIRE && flow->last_seen == update->expected && has_room_for_records(config))
 		forget(&key, flow, flow->ticket);
 	else if (update->kind == STRAND && flow->client_isn == update->expected)
 		strand(config, &key, flow, family_of_address(&key.remote_address));
+	else if (update->kind == KILL && flow->client_isn == update->expected)
+		kill_flow(config, &key, flow);
 	else if (update->kind == UNCACHE)
 		uncache(&key, flow);
 	else if (update->kind == RESET_LOSERS)

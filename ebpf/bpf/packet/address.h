@@ -98,3 +98,20 @@ static __always_inline __u16 pseudo_sum(const struct address address[2], __u32 f
 		sum += (__u64)words(&address[0])[i] + words(&address[1])[i];
 	return fold16(sum);
 }
+
+/* What our routes give the router's own packets: 169.254.97.47 and fd73:796e:7261:6365::1. */
+static __always_inline struct address router_source(__u32 family)
+{
+	struct address source;
+
+	((pair *)&source)[0] = family == IPV6 ? bpf_cpu_to_be64(0xfd73796e72616365) : 0;
+	((pair *)&source)[1] = family == IPV6 ? bpf_cpu_to_be64(1) : bpf_cpu_to_be64(0xffffa9fe612f);
+	return source;
+}
+
+static __always_inline bool is_router_source(const struct address *address)
+{
+	struct address source = router_source(family_of_address(address));
+
+	return same_address(address, &source);
+}

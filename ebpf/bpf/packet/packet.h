@@ -55,6 +55,7 @@ struct packet {
 	__u16 mss_at;
 	__u16 mss;
 	__u16 rule;         /* once find_rule() has set it */
+	__u16 public;       /* for leaving: the flow's alias if it takes its own link, and else its label */
 	struct owner owner; /* of its source, once find_owner() has set it */
 	__u8 has_rule;
 	__u8 has_owner;
@@ -74,7 +75,7 @@ struct packet {
 	__u8 steered;    /* routed to the made-up next hop, so the link is ours to choose */
 	link_set wrapper; /* the tunnel whose outer packet it is, and which therefore cannot carry it */
 	link_set exits;  /* the links by which it is to leave, */
-	link_set keepers; /* and those on which it does not take the link's current address */
+	link_set keepers; /* and those on which it does not take what a new flow would */
 	__u8 whence;     /* of its address, if it leaves by its flow's own link */
 	__u8 owes_hop;   /* it goes past the kernel, which would have lowered its TTL */
 	__u8 opens_quic; /* its flow is new, and is raced unless its socket has a mapping */

@@ -148,7 +148,7 @@ __noinline enum outcome race_query(struct __sk_buff *skb, struct packet *p, stru
 		/* A retransmission. Without the agent, it is what brings a held refusal back. */
 		if (entrants && race->winner == NO_WINNER) {
 			race->entrants |= entrants;
-			return leave_by(p, entrants, p->owner.links);
+			return leave_by(p, flow, entrants, p->owner.links);
 		}
 	}
 	/* An old race would take this message's answer for a loser's. */
@@ -156,7 +156,7 @@ __noinline enum outcome race_query(struct __sk_buff *skb, struct packet *p, stru
 		race->entrants = 0;
 	if (!entrants || !begin_query_race(p, flow, entrants, subject_of(&query)))
 		return NEXT;
-	return leave_by(p, entrants, p->owner.links);
+	return leave_by(p, flow, entrants, p->owner.links);
 }
 
 /* A query that was not raced went on its flow's link alone. */

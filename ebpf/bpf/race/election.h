@@ -36,7 +36,7 @@ static __always_inline bool has_entered(struct site *site, const struct race *ra
 		return false;
 	return contains(race->owners, p->link) ?
 		       same_address(address, &flow->lan_address) :
-		       same_address(address, &uplink_at(site, p->link, p->family)->address);
+		       same_address(address, address_on(site, &flow->lan_address, flow->label, p->link, p->family));
 }
 
 /* Notes the packet's link among those with this kind of answer. Returns those that were there before. */

@@ -46,7 +46,7 @@ __noinline int handicap_us(const struct plan *plan, __u32 link)
 }
 
 /* A rival that is still silent cannot come sooner than now. */
-__noinline int may_be_beaten(const struct plan *plan, const struct race *race, __u32 rival, __u32 score)
+static __always_inline int may_be_beaten(const struct plan *plan, const struct race *race, __u32 rival, __u32 score)
 {
 	__u32 soonest, age;
 

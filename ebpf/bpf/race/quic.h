@@ -67,7 +67,7 @@ __noinline enum outcome race_initial(struct __sk_buff *skb, struct packet *p, st
 	if (is_initial) {
 		/* Each time, as the socket may have given up and begun another connection. */
 		race->subject = client_id.hash;
-		return leave_by(p, race->entrants, race->owners);
+		return leave_by(p, flow, race->entrants, race->owners);
 	}
 	/*
 	 * Even one copy of 0-RTT data is too many: it may run on a loser's server, and the client,

@@ -80,6 +80,7 @@ static __always_inline enum outcome judge_syn_refusal(struct __sk_buff *skb, str
 	put_on_link(site, flow, p->link, p->family, flow->race.owners);
 	flow->state = CLOSED;
 	flow->last_seen = p->now;
+	record_end(&p->key, flow);
 	release(flow, HOST_SHARE);
 	return NEXT;
 }
@@ -116,7 +117,7 @@ static __always_inline bool hangs_up(const struct packet *p, const struct flow *
 }
 
 /* For a segment from a link that was in the flow's race. */
-__noinline enum outcome judge_segment(struct __sk_buff *skb, struct packet *p, struct flow *flow)
+static __always_inline enum outcome judge_segment(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
 	struct site *config = only_entry(&site);
 

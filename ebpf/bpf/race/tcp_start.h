@@ -53,11 +53,11 @@ __noinline enum outcome repeat_syn(struct __sk_buff *skb, struct packet *syn, st
 	if (flow->state != RACING)
 		return leave_by_own_link(config, syn, flow);
 	/* Nothing has answered, so any link may join, unless data has gone out on one link. */
-	if (may_copy && !is_bound(syn) && !flow->syn_payload)
+	if (may_copy && !is_bound(syn) && !flow->syn_payload && !syn->key.alias)
 		flow->race.entrants |= newcomers_for(config, syn, &flow->race);
 	if (!may_copy && is_several(flow->race.entrants))
 		return DROPPED + UNDECIDED;
-	return leave_by(syn, flow->race.entrants, flow->race.owners);
+	return leave_by(syn, flow, flow->race.entrants, flow->race.owners);
 }
 
 /* The links are chosen only here, so that a retransmitted SYN takes no turn of a round robin. */
@@ -129,14 +129,16 @@ __noinline enum outcome start_race(struct __sk_buff *skb, struct packet *syn)
 	TRY(draft_race(skb, syn, may_copy));
 	TRY(open_flow(config, syn, syn->port[SOURCE]));
 	flow = only_entry(&draft);
-	entrants = flow ? flow->race.entrants : 0;
-	picked = flow && flow->race.picked ? flow->race.picked : entrants;
+	if (!flow)
+		return IMPOSSIBLE;
+	entrants = flow->race.entrants;
+	picked = flow->race.picked ?: entrants;
 	if (is_several(entrants))
 		TALLY(races);
 	/* With no winner to witness it, only this shows that the link leaves SYNs unanswered. */
 	if (!is_several(picked) && !is_bound(syn))
 		note_asked(one_of(picked, 0), syn->family, SERVICE_TCP, NULL);
-	return leave_by(syn, entrants, syn->owner.links);
+	return leave_by(syn, flow, entrants, syn->owner.links);
 }
 
 /* The client's RST to a stray ACK, or its half of a simultaneous open. */
@@ -144,5 +146,5 @@ static __always_inline enum outcome send_while_racing(struct packet *p, const st
 {
 	if (p->payload || p->fragmented)
 		return DROPPED + UNDECIDED;
-	return leave_by(p, flow->race.entrants, flow->race.owners);
+	return leave_by(p, flow, flow->race.entrants, flow->race.owners);
 }

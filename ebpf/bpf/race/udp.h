@@ -35,8 +35,8 @@ static __always_inline enum outcome judge_datagram(struct __sk_buff *skb, struct
 }
 
 /* The same for an ICMP error that quotes one of the copies. */
-__noinline enum outcome judge_datagram_error(struct __sk_buff *skb, struct packet *p,
-					     const struct packet *quote, struct flow *flow)
+static __always_inline enum outcome judge_datagram_error(struct __sk_buff *skb, struct packet *p,
+							 const struct packet *quote, struct flow *flow)
 {
 	struct site *config = only_entry(&site);
 	struct race *race;

@@ -28,7 +28,10 @@ static __always_inline __u64 hash_words(const __u64 *secrets, __u32 a, __u32 b)
 	return (secrets[0] + a) * (secrets[1] + b);
 }
 
-/* Outbound, the key has the LAN's port. Inbound, the link's address is left out, as it may change. */
+/*
+ * Outbound, the key has the LAN's port. Inbound, it has the flow's alias, and not the link's address, which
+ * may change. common/src/cache.rs has the same sum.
+ */
 static __always_inline __u64 cache_hash(const struct site *site, const struct flow_key *key,
 					const struct address *lan_address, enum family family,
 					enum direction direction)
@@ -36,7 +39,7 @@ static __always_inline __u64 cache_hash(const struct site *site, const struct fl
 	const word *remote = words(&key->remote_address), *lan = words(lan_address);
 	const __u64 *secrets = site->secrets;
 	__u64 hash = hash_words(secrets, key->remote_port | (__u32)key->wan_port << 16,
-				key->protocol | direction << 8) +
+				key->protocol | direction << 8 | (__u32)key->alias << 16) +
 		     hash_words(secrets + 2, remote[2], remote[3]);
 
 	if (direction == OUTBOUND)
@@ -124,7 +127,7 @@ static __always_inline __u32 take_from(struct flow *flow, __u32 resources)
 __noinline int uncache(const struct flow_key *key, struct flow *flow)
 {
 	struct site *config = only_entry(&site);
-	struct flow_key outbound;
+	struct flow_key hashed;
 	__u32 family, cached;
 
 	if (!key || !flow || !config)
@@ -133,12 +136,14 @@ __noinline int uncache(const struct flow_key *key, struct flow *flow)
 	if (!cached)
 		return 0;
 	family = family_of_address(&key->remote_address);
-	outbound = *key;
-	outbound.wan_port = flow->lan_port;
-	if (cached & CACHE_SLOT << OUTBOUND)
-		free_slots(cache_hash(config, &outbound, &flow->lan_address, family, OUTBOUND), flow, OUTBOUND);
+	hashed = *key;
+	hashed.alias = flow->alias % MAX_ALIASES;
 	if (cached & CACHE_SLOT << INBOUND)
-		free_slots(cache_hash(config, key, &flow->lan_address, family, INBOUND), flow, INBOUND);
+		free_slots(cache_hash(config, &hashed, &flow->lan_address, family, INBOUND), flow, INBOUND);
+	hashed.wan_port = flow->lan_port;
+	hashed.alias = 0;
+	if (cached & CACHE_SLOT << OUTBOUND)
+		free_slots(cache_hash(config, &hashed, &flow->lan_address, family, OUTBOUND), flow, OUTBOUND);
 	return 0;
 }
 

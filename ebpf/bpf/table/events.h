@@ -36,6 +36,7 @@ static __noinline void describe_flow(struct event *event, const struct flow_key 
 	event->algorithm = flow->algorithm;
 	event->affinity = flow->affinity;
 	event->choices = flow->choices;
+	event->label = flow->label;
 }
 
 static __always_inline struct event *flow_event(enum event_kind kind, const struct flow_key *key,

@@ -8,6 +8,7 @@
 
 #include "table/admission.h"
 #include "table/previous.h"
+#include "table/records.h"
 #include "table/sources.h"
 
 static __always_inline __u32 datagram_timeout(const struct site *site, __u8 protocol)
@@ -46,6 +47,31 @@ static __always_inline struct flow *flow_at(const struct site *site, const struc
 	return flow && is_live(site, &key, flow, p->now) ? flow : NULL;
 }
 
+/* For a packet that has come to `address`. */
+static __always_inline struct flow *flow_at_address(const struct site *site, struct packet *p,
+						    const struct address *address)
+{
+	struct flow *flow;
+
+	if (aliased_links(site, p->family) && (p->key.alias = alias_id(alias_at(address))) &&
+	    (flow = flow_at(site, p)))
+		return flow;
+	p->key.alias = 0;
+	return flow_at(site, p);
+}
+
+/* What `ports` holds. */
+static __always_inline __u32 place_of(const struct flow_key *key)
+{
+	return key->wan_port | (__u32)key->alias << 16;
+}
+
+static __always_inline void set_place(struct flow_key *key, __u32 place)
+{
+	key->wan_port = place;
+	key->alias = place >> 16;
+}
+
 static __always_inline void set_lan_side(struct arrival_key *lan_side, const struct flow_key *key,
 					 const struct address *lan_address, __u16 lan_port)
 {
@@ -66,7 +92,7 @@ static __always_inline __u64 *port_filter_for(const struct address *lan_address,
 __noinline int look_up_port(const struct flow_key *key, const struct address *lan_address)
 {
 	struct arrival_key lan_side;
-	__u16 *port;
+	__u32 *port;
 
 	if (!key || !lan_address)
 		return 0;
@@ -75,8 +101,8 @@ __noinline int look_up_port(const struct flow_key *key, const struct address *la
 	return port ? *port : 0;
 }
 
-/* For a key that still has the LAN's port. Returns 0 if that did not have to change. */
-static __always_inline __u16 moved_port(const struct flow_key *key, const struct address *lan_address)
+/* For a key that still has the LAN's port. Returns its place, or 0 if it did not have to move. */
+static __always_inline __u32 moved_port(const struct flow_key *key, const struct address *lan_address)
 {
 	__u64 *entries = port_filter_for(lan_address, key->wan_port);
 
@@ -88,13 +114,13 @@ __noinline int link_port(const struct flow_key *key, const struct address *lan_a
 			 __u32 may_replace)
 {
 	struct arrival_key lan_side;
-	__u16 port, *known;
+	__u32 port, *known;
 	__u64 *entries;
 
 	if (!key || !lan_address || !(entries = port_filter_for(lan_address, lan_port)))
 		return false;
 	set_lan_side(&lan_side, key, lan_address, lan_port);
-	port = key->wan_port;
+	port = place_of(key);
 	__sync_fetch_and_add(entries, 1);
 	if (!bpf_map_update_elem(&ports, &lan_side, &port, BPF_NOEXIST))
 		return true;
@@ -110,13 +136,13 @@ __noinline int unlink_port(const struct flow_key *key, const struct address *lan
 {
 	struct arrival_key lan_side;
 	__u64 *entries;
-	__u16 *port;
+	__u32 *port;
 
 	if (!key || !lan_address || !(entries = port_filter_for(lan_address, lan_port)))
 		return 0;
 	set_lan_side(&lan_side, key, lan_address, lan_port);
 	port = bpf_map_lookup_elem(&ports, &lan_side);
-	if (port && *port == key->wan_port && !bpf_map_delete_elem(&ports, &lan_side))
+	if (port && *port == place_of(key) && !bpf_map_delete_elem(&ports, &lan_side))
 		__sync_fetch_and_add(entries, -1);
 	return 0;
 }
@@ -126,16 +152,16 @@ static __always_inline struct flow *find_flow(const struct site *site, struct pa
 					      const enum end local)
 {
 	struct flow *flow;
-	__u16 port;
+	__u32 place;
 
 	p->key = KEY_OF(p, local);
 	flow = flow_at(site, p);
 	if (flow && BELONGS_TO(flow, p, local))
 		return flow;
-	port = moved_port(&p->key, &p->address[local]);
-	if (!port)
+	place = moved_port(&p->key, &p->address[local]);
+	if (!place)
 		return NULL;
-	p->key.wan_port = port;
+	set_place(&p->key, place);
 	flow = flow_at(site, p);
 	return flow && BELONGS_TO(flow, p, local) ? flow : NULL;
 }
@@ -145,7 +171,7 @@ static __always_inline bool insert_flow(const struct flow_key *key, const struct
 {
 	if (bpf_map_update_elem(&flows, key, flow, BPF_NOEXIST))
 		return false;
-	if (flow->lan_port == key->wan_port || link_port(key, &flow->lan_address, flow->lan_port, true))
+	if (flow->lan_port == place_of(key) || link_port(key, &flow->lan_address, flow->lan_port, true))
 		return true;
 	bpf_map_delete_elem(&flows, key);
 	return false;
@@ -189,9 +215,10 @@ __noinline int forget(const struct flow_key *key, struct flow *flow, __u32 ticke
 	flow->state = CLOSED;
 	if (resources & CACHE_SLOTS)
 		uncache(key, flow);
+	settle_flow(key, flow);
 	give_back(flow, resources);
 	report_silent_losers(key, flow);
-	if (flow->lan_port != key->wan_port)
+	if (flow->lan_port != place_of(key))
 		unlink_port(key, &flow->lan_address, flow->lan_port);
 	own_key = *key;
 	delete_from_previous(&own_key);
@@ -210,6 +237,12 @@ static __always_inline void put_on_link(struct site *site, struct flow *flow, __
 {
 	flow->keeps_address = contains(owners, link);
 	flow->link_epoch = uplink_at(site, link, family)->epoch;
+	if (!contains(aliased_links(site, family), link))
+		flow->alias = 0;
+	else if (flow->keeps_address)
+		flow->alias = alias_at(&flow->lan_address);
+	else
+		flow->alias = alias_for(&flow->lan_address, flow->label, link);
 	flow->link = link;
 }
 
@@ -223,6 +256,9 @@ static __always_inline void widen_choices(struct flow *flow)
 static __always_inline void strand(struct site *site, const struct flow_key *key, struct flow *flow,
 				   __u32 family)
 {
+	/* Only now does the epoch still tell which address it had. */
+	uncache(key, flow);
+	record_end(key, flow);
 	flow->link_epoch = uplink_at(site, flow->link, family)->epoch - MAX_SOURCES;
 	uncache(key, flow);
 }

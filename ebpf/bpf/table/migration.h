@@ -69,7 +69,7 @@ __noinline enum previous_flow draft_previous(const struct flow_key *wanted, __u3
 	if (!(previous_layout == 1 ? read_v1(&key, flow) : read_v2(&key, flow)))
 		return NO_SUCH_FLOW;
 	was_admitted = flow->resources & ADMISSION || bpf_map_lookup_elem(&flows_v1, &key);
-	flow->resources = TABLE_ENTRY | (flow->resources & USED_FAST_PATH);
+	flow->resources = TABLE_ENTRY | (flow->resources & (USED_FAST_PATH | RECORDED));
 	/* It stays until the agent expires it, which also tells conntrack. */
 	if (was_admitted && flow->state != CLOSED)
 		return WAS_ADMITTED;
@@ -127,11 +127,11 @@ __noinline int adopt(const struct flow_key *wanted, __u32 caller)
 	return 0;
 }
 
-/* Returns the port that the socket's flow had in the previous layout 2, or 0. */
+/* Returns the place that the socket's flow had in the previous layout 2, or 0. */
 __noinline int moved_port_v2(const struct packet *p)
 {
 	struct arrival_key lan_side;
-	__u16 *port;
+	__u32 *port;
 
 	if (!p)
 		return 0;
@@ -146,10 +146,13 @@ static __always_inline void adopt_flow_of(struct packet *p, const enum end local
 		return;
 	p->key = KEY_OF(p, local);
 	adopt(&p->key, FOR_PACKET);
-	if (local == DESTINATION)
+	if (local == DESTINATION) {
+		if ((p->key.alias = alias_id(alias_at(&p->address[DESTINATION]))))
+			adopt(&p->key, FOR_PACKET);
 		return;
+	}
 	for (__u32 choice = 1; choice < (previous_layout == 1 ? PORT_CHOICES_V1 : 2); choice++) {
-		p->key.wan_port = previous_layout == 1 ? port_choice_v1(p, choice) : moved_port_v2(p);
+		set_place(&p->key, previous_layout == 1 ? port_choice_v1(p, choice) : moved_port_v2(p));
 		adopt(&p->key, FOR_PACKET);
 	}
 }

@@ -78,16 +78,6 @@ static __noinline __u32 arrived_on(const struct packet *p, enum end local)
 	return link ? 1 << bounded(*link, MAX_LINKS) : 0;
 }
 
-/* What our routes give the router's own packets: 169.254.97.47 and fd73:796e:7261:6365::1. */
-static __always_inline struct address router_source(__u32 family)
-{
-	struct address source;
-
-	((pair *)&source)[0] = family == IPV6 ? bpf_cpu_to_be64(0xfd73796e72616365) : 0;
-	((pair *)&source)[1] = family == IPV6 ? bpf_cpu_to_be64(1) : bpf_cpu_to_be64(0xffffa9fe612f);
-	return source;
-}
-
 /* A UDP server on the router's wildcard address answers from the source of our routes. */
 static __noinline void remember_caller(const struct packet *p)
 {
@@ -98,13 +88,6 @@ static __noinline void remember_caller(const struct packet *p)
 	known = bpf_map_lookup_elem(&arrivals, &key);
 	if (!known || *known != link)
 		insert(&arrivals, &key, &link, BPF_ANY);
-}
-
-static __always_inline bool is_router_source(const struct address *address)
-{
-	struct address source = router_source(family_of_address(address));
-
-	return same_address(address, &source);
 }
 
 static __always_inline bool is_routers_own(const struct packet *p)

@@ -29,7 +29,7 @@ struct transient_v1 {
 LRU_MAP(flows_v1, struct flow_key, struct flow_v1);
 LRU_MAP(transients_v1, struct flow_key, struct transient_v1);
 LRU_MAP(flows_v2, struct flow_key, struct flow);
-MAP(ports_v2, HASH, struct arrival_key, __u16, 1);
+MAP(ports_v2, HASH, struct arrival_key, __u32, 1);
 
 static __always_inline bool is_in_previous(const struct flow_key *key)
 {

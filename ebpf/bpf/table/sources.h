@@ -3,11 +3,13 @@
 #pragma once
 
 #include "packet/packet.h"
+#include "table/aliases.h"
 
 /* Where a flow's address is to be found. */
 enum whence {
 	CURRENT_ADDRESS,
 	OWN_ADDRESS,
+	ALIAS_ADDRESS,
 	FORMER_ADDRESS = MAX_SOURCES, /* plus its place in `sources` */
 };
 
@@ -27,11 +29,13 @@ static __always_inline bool is_stranded(struct site *site, const struct flow *fl
 {
 	const struct source *source;
 
+	if (flow->alias && !live_alias(flow->alias))
+		return true;
 	if (is_current(site, flow, family))
 		return false;
 	source = source_at(site, flow->link, family, flow->link_epoch);
 	return source->epoch != flow->link_epoch ||
-	       source->serves < (flow->keeps_address ? UNTRANSLATED_FLOWS : ALL_FLOWS);
+	       source->serves < (flow->keeps_address || flow->alias ? UNTRANSLATED_FLOWS : ALL_FLOWS);
 }
 
 /* These two are for a flow that is not stranded. */
@@ -39,14 +43,20 @@ static __always_inline __u32 whence_of(struct site *site, const struct flow *flo
 {
 	if (flow->keeps_address)
 		return OWN_ADDRESS;
+	if (flow->alias)
+		return ALIAS_ADDRESS;
 	return is_current(site, flow, family) ? CURRENT_ADDRESS : FORMER_ADDRESS + flow->link_epoch % MAX_SOURCES;
 }
 
 static __always_inline const struct address *wan_address(struct site *site, const struct flow *flow,
 							 __u32 family)
 {
+	const struct alias *alias = live_alias(flow->alias);
+
 	if (flow->keeps_address)
 		return &flow->lan_address;
+	if (alias)
+		return &alias->address;
 	return is_current(site, flow, family) ? &uplink_at(site, flow->link, family)->address :
 						&source_at(site, flow->link, family, flow->link_epoch)->address;
 }
@@ -58,7 +68,8 @@ __noinline int is_source_of(const struct address *address, __u32 link, __u32 fam
 
 	if (!address || !config)
 		return false;
-	if (same_address(address, &uplink_at(config, link, family)->address))
+	if (same_address(address, &uplink_at(config, link, family)->address) ||
+	    (contains(aliased_links(config, family), link) && alias_at(address)))
 		return true;
 	for (__u32 place = 0; place < MAX_SOURCES; place++) {
 		const struct source *source = source_at(config, link, family, place);

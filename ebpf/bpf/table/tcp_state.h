@@ -41,6 +41,7 @@ __noinline int close_flow(const struct packet *p, struct flow *flow)
 	flow->state = CLOSED;
 	flow->last_seen = p->now;
 	uncache(&p->key, flow);
+	record_end(&p->key, flow);
 	release(flow, ADMISSION | HOST_SHARE);
 	requeue(&p->key, flow);
 	return 0;

@@ -1,5 +1,6 @@
 //! A table filled with a million flows of both families, and the agent's footprint meanwhile.
 
+use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -44,10 +45,14 @@ pub fn measure(report: &mut Report) {
         rig.carry(&flows, HANDSHAKE, Play::Passes(1));
         rig.flush_conntrack();
     }
-    list_flows(&rig);
+    report.add(
+        "`synrace flows` resident at its peak",
+        &megabytes(list_flows(&rig)),
+        MEMORY,
+    );
     let resident = megabytes(footprint::resident_bytes(rig.agent()));
     report.add("Agent resident, table full", &resident, MEMORY);
-    let peak = megabytes(footprint::peak_resident_bytes(rig.agent()));
+    let peak = megabytes(footprint::peak_resident_bytes(rig.agent().process_id()));
     report.add("Agent resident, peak since its start", &peak, MEMORY);
 
     rig.restart_agent();
@@ -77,16 +82,20 @@ fn count_held(rig: &mut Rig) -> u64 {
     (rig.sinks.arrivals() - before).translated
 }
 
-fn list_flows(rig: &Rig) {
+/// Returns the command's peak of memory, as it last stood while the command was still printing.
+fn list_flows(rig: &Rig) -> u64 {
     let mut command = rig.router.command(agent::binary());
-    let listed = command
-        .args(["flows", "--json"])
-        .stdout(Stdio::null())
-        .status();
+    let command = command.args(["flows", "--json"]).stdout(Stdio::piped());
+    let mut child = command.spawn().expect("start `synrace flows`");
+    let mut lines = BufReader::new(child.stdout.take().expect("it is piped")).lines();
+    lines.nth(FLOWS as usize / 100 * 99);
+    let peak = footprint::peak_resident_bytes(child.id());
+    lines.for_each(drop);
     assert!(
-        listed.is_ok_and(|status| status.success()),
+        child.wait().is_ok_and(|status| status.success()),
         "`synrace flows` failed"
     );
+    peak
 }
 
 fn add_map_memory(report: &mut Report, rig: &Rig, max_flows: u32) {

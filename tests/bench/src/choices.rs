@@ -1,4 +1,4 @@
-//! What rules, affinity and `adaptive` add to the cost of a connection, and `adaptive` to a transfer.
+//! What rules, pools, affinity and `adaptive` add to the cost of a connection, and `adaptive` to a transfer.
 
 use synrace_lab::{Family, Link, Site, wait_until};
 
@@ -17,6 +17,8 @@ const FLOWS: u32 = 20_000;
 /// With `adaptive` both answers go to the agent, and all must fit its ring buffer.
 const AT_ONCE: usize = 1000;
 const ADAPTIVE: &str = "algorithm = 'adaptive'";
+/// Of the links' own addresses, since the scripted servers answer only those.
+const POOLS: &str = "[[wan]]\ninterface = 'wan1'\npool = '198.19.1.2'\n[[wan]]\ninterface = 'wan2'\npool = '198.19.2.2'";
 
 /// They use every match key, on values around the flows' own, and only the last matches.
 fn thousand_rules() -> String {
@@ -48,7 +50,7 @@ pub fn measure(report: &mut Report, rounds: usize) {
 }
 
 fn measure_connections(report: &mut Report, rounds: usize) {
-    let configs = ["", &thousand_rules(), "affinity = 'flow'", ADAPTIVE];
+    let configs = ["", &thousand_rules(), "affinity = 'flow'", ADAPTIVE, POOLS];
     let mut rigs = configs.map(|config| {
         Rig::new(
             Contender::Xdp,
@@ -62,7 +64,7 @@ fn measure_connections(report: &mut Report, rounds: usize) {
     let mut round = |number: u32| {
         let first = number * CLIENT_PORTS;
         let flows = Crowd::OneHost.flows(Family::V4, first..first + FLOWS, number.into());
-        let mut costs = [0.0; 4];
+        let mut costs = [0.0; 5];
         for flows in flows.chunks(AT_ONCE) {
             let frame_ns = generator
                 .play(flows, HANDSHAKE, Play::Passes(1))
@@ -80,6 +82,7 @@ fn measure_connections(report: &mut Report, rounds: usize) {
         ("1,000 rules / none", 1),
         ("no affinity / soft", 2),
         ("adaptive / race", 3),
+        ("pools / none", 4),
     ] {
         let ratio = Sample::of(&rounds, |costs| costs[rig] / costs[0]);
         report.add(format!("Cost of a connection, {name}"), &ratio, COST_RATIO);

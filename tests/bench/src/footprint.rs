@@ -65,15 +65,15 @@ pub fn cpu_share_over_sweep_cycle(agent: &Agent) -> f64 {
 }
 
 pub fn resident_bytes(agent: &Agent) -> u64 {
-    memory_line(agent, "VmRSS")
+    memory_line(agent.process_id(), "VmRSS")
 }
 
-pub fn peak_resident_bytes(agent: &Agent) -> u64 {
-    memory_line(agent, "VmHWM")
+pub fn peak_resident_bytes(process: u32) -> u64 {
+    memory_line(process, "VmHWM")
 }
 
-fn memory_line(agent: &Agent, name: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", agent.process_id()));
+fn memory_line(process: u32, name: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{process}/status"));
     1024 * number_after(name, &status.expect("read the agent's status")).expect("a size in kB")
 }
 

@@ -9,6 +9,7 @@ mod contender;
 mod dialogues;
 mod established;
 mod failover;
+mod flow_log;
 mod flowtable;
 mod footprint;
 mod forwarding;
@@ -118,6 +119,8 @@ enum Row {
     Scaling,
     /// What 1,000 rules, affinity and `adaptive` cost
     Choice,
+    /// The cost of the flow log, at 25,000 flows a second
+    Log,
     /// 1,000,000 flows, and the agent's memory and idle time
     Capacity,
     /// The gap in a call at a silent outage, and the time until a returned link is in use
@@ -212,6 +215,7 @@ fn measure(report: &mut Report, arguments: &Arguments) {
             Row::Flowtable => flowtable::measure(report, entrants),
             Row::Scaling => scaling::measure(report, fewer),
             Row::Choice => choices::measure(report, rounds),
+            Row::Log => flow_log::measure(report, rounds),
             Row::Capacity => capacity::measure(report),
             Row::Failover => failover::measure(report),
             Row::Soak => soak::measure(report, soak_time),

@@ -33,6 +33,7 @@ mod links;
 mod losers;
 mod many_losers;
 mod monitoring;
+mod operating;
 mod outages;
 mod package;
 mod pinned;

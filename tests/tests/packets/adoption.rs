@@ -51,7 +51,7 @@ fn store_previous(router: &Router, key: FlowKey, flow: Flow) {
         router.store("flows_v2", &key, &flow);
         if key.wan_port != flow.lan_port {
             let lan_side = ArrivalKey::new(key.protocol, flow.client(), key.remote());
-            router.store("ports_v2", &lan_side, &key.wan_port);
+            router.store("ports_v2", &lan_side, &u32::from(key.wan_port));
         }
     } else if flow.has(Resource::ADMISSION) {
         let old: [u64; 9] = pod_read_unaligned(&bytes_of(&flow)[..FLOW_V1_BYTES]);

@@ -49,12 +49,12 @@ fn reasons_keep_their_places_and_all_have_a_counter() {
 /// A release pins these, so a later one that changes any must raise the version and migrate them.
 #[test]
 fn the_pinned_types_are_those_of_this_layout_version() {
-    let pinned = "action activity address arrival_key bond bonded_flow cached_flow call census counters cpu_state \
+    let pinned = "action activity address alias arrival_key bond bonded_flow cached_flow call census counters cpu_state \
                   datagram_race_key delays distrust event flow flow_counts flow_key forecast fragment \
                   fragment_key grade grades heartbeat \
-                  hop host lane learned link mapping mapping_key match_key odds owner pair_key plan port prefix \
-                  race remembered_link resolver rule rule_set rulebook site source timeouts transient \
-                  uplink uplink_activity";
+                  hop host label lane learned link mapping mapping_key match_key odds owner pair_key plan pool port prefix \
+                  race remembered_link resolver rule rule_labels rule_set rulebook site source timeouts transient \
+                  uplink uplink_activity usage usage_key";
     let describe = |name| {
         let (size, fields) = layout(name);
         let fields = fields.iter().map(|(field, at)| format!(" {field}@{at}"));

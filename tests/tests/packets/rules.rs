@@ -30,8 +30,8 @@ impl Probe {
                 ports.contains(&source.port())
             })
             && any(&pattern.ports, |ports| ports.contains(&destination.port()))
-            && pattern.dscp.is_none_or(|dscp| dscp == self.dscp)
-            && any(&pattern.lans, |lan| *lan == self.lan.max(1))
+            && any(&pattern.dscps, |dscp| *dscp == self.dscp)
+            && any(&pattern.lans, |lans| lans.contains(&self.lan.max(1)))
             && pattern
                 .mark
                 .is_none_or(|mark| self.mark & mark.mask == mark.value)
@@ -103,8 +103,9 @@ fn pattern(rng: &mut Rng, chance: f32) -> Pattern {
         protocols: maybe().then(|| vec![rng.choice([6, 17]).unwrap()]),
         source_ports: maybe().then_some(source_ports),
         ports: maybe().then_some(ports),
-        dscp: maybe().then(|| rng.choice([0, 46, 63]).unwrap()),
-        lans: maybe().then(|| vec![rng.choice([1, 2, 258]).unwrap()]),
+        dscps: maybe().then(|| vec![rng.choice([0, 46, 63]).unwrap()]),
+        lans: maybe().then(|| vec![rng.choice([1..=1, 2..=2, 2..=258]).unwrap()]),
+        macs: None,
         mark: maybe().then(|| Mark {
             value: mark(rng) & mask,
             mask,

@@ -7,8 +7,6 @@ use serde::Deserialize;
 use smart_default::SmartDefault;
 use synrace_common::Family;
 
-use super::limits::within;
-
 const MAX_TARGETS: usize = 16;
 
 #[derive(Clone, Debug, SmartDefault, PartialEq, Deserialize)]
@@ -47,8 +45,6 @@ impl Health {
                 "the health target {target} is not a host on the Internet; name one that is"
             );
         }
-        within("max_loss_percent", self.max_loss_percent, 1..=99)?;
-        within("max_delay_ms", self.max_delay_ms, 1..=1900)?;
-        within("grace_seconds", self.grace_seconds, 0..=86_400)
+        Ok(())
     }
 }

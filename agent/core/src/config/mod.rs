@@ -1,30 +1,36 @@
 //! The router's configuration: its keys, their defaults, and what may go together.
 
 mod choice;
+mod cross_checks;
 mod health;
-mod limits;
+mod keys;
+mod outputs;
 mod quota;
+mod reading;
 mod rule;
 #[cfg(test)]
 mod tests;
+mod values;
 mod wan;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Deserializer, Serialize};
 use smart_default::SmartDefault;
 use synrace_common::{MAX_LANS, MAX_LINKS};
 use synrace_net::is_interface_name;
 
 use crate::names::BOND_DEVICES;
-use crate::tables::MOST_FLOWS;
 pub use choice::{Affinity, Algorithm};
 pub use health::Health;
-use limits::{HEAD_START_MS, within};
+pub use outputs::{Log, Web};
 pub use quota::{Quota, QuotaAction};
-pub use rule::{Fallback, Prefix, Priority, Protocol, Rule, Via};
+use reading::Document;
+pub use reading::{parse, with_commas};
+pub use rule::{Fallback, Priority, Rule, Via};
+use rule::{MAX_RULES, ReadFile};
+pub use values::{Prefix, Protocol};
 pub use wan::Wan;
 
 pub const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9747);
@@ -32,7 +38,11 @@ pub const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOC
 #[derive(Clone, Debug, SmartDefault, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    #[serde(deserialize_with = "lan_names")]
     pub lan: Vec<String>,
+    /// Those of them that may be missing at the start.
+    #[serde(skip)]
+    pub optional_lans: Vec<String>,
     pub wan: Vec<Wan>,
     pub rule: Vec<Rule>,
     pub bond: Option<BondSection>,
@@ -62,6 +72,11 @@ pub struct Config {
     #[default = 250]
     pub refusal_wait_ms: u32,
     pub timeouts: Timeouts,
+    pub log: Log,
+    pub web: Option<Web>,
+    /// About what the file says, and probably does not mean.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
 }
 
 /// Only says that the file has a `[bond]`. Its keys are of the bond's types, so the binary reads them.
@@ -100,17 +115,68 @@ pub struct Timeouts {
     pub affinity: u32,
 }
 
-/// Reads any TOML file, and names the line of a mistake.
-pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
-    toml::from_str(text).map_err(|error| {
-        let start = error.span().map_or(0, |span| span.start);
-        let line = text.bytes().take(start).filter(|b| *b == b'\n').count() + 1;
-        let problem = error.message().trim_end().replace('\n', ", ");
-        anyhow!("line {line}: {problem}; correct that line")
-    })
+/// An entry of `lan`.
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "a LAN is an interface's name, or { interface = \"NAME\", optional = true }"
+)]
+enum Lan {
+    Name(String),
+    Table {
+        interface: String,
+        #[serde(default)]
+        optional: bool,
+    },
+}
+
+fn lan_names<'de, D: Deserializer<'de>>(lans: D) -> Result<Vec<String>, D::Error> {
+    let name = |(Lan::Name(interface) | Lan::Table { interface, .. })| interface;
+    Ok(Vec::deserialize(lans)?.into_iter().map(name).collect())
 }
 
 impl Config {
+    /// For a configuration that names no files.
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::read(text, &|_| bail!("it cannot be read"))
+    }
+
+    pub fn read(text: &str, read_file: ReadFile) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Lans {
+            #[serde(default)]
+            lan: Vec<Lan>,
+        }
+        let mut document = Document::read(text)?;
+        let mut config: Self = document.deserialize()?;
+        ensure!(
+            config.rule.len() <= MAX_RULES,
+            "{} rules are too many; give at most {MAX_RULES}",
+            config.rule.len()
+        );
+        for lan in document.deserialize::<Lans>()?.lan {
+            if let Lan::Table {
+                interface,
+                optional: true,
+            } = lan
+            {
+                config.optional_lans.push(interface);
+            }
+        }
+        for (wan, lines) in config.wan.iter_mut().zip(document.lines_of_each("wan")) {
+            wan.lines = lines;
+        }
+        for (number, (rule, lines)) in
+            (1..).zip(config.rule.iter_mut().zip(document.lines_of_each("rule")))
+        {
+            (rule.number, rule.lines) = (number, lines);
+            rule.select(read_file, &mut document.warnings)?;
+        }
+        config.warnings = [document.warnings, config.likely_mistakes()].concat();
+        Ok(config)
+    }
+
     pub fn wan(&self, interface: &str) -> Option<&Wan> {
         self.wan.iter().find(|wan| wan.interface == interface)
     }
@@ -130,7 +196,6 @@ impl Config {
         for (count, most, kind) in [
             (self.wan.len(), MAX_LINKS, "links"),
             (self.lan.len(), MAX_LANS, "LAN interfaces"),
-            (self.rule.len(), rule::MAX_RULES, "rules"),
         ] {
             ensure!(
                 count <= most,
@@ -154,28 +219,13 @@ impl Config {
             );
         }
         for wan in &self.wan {
-            wan.validate()
-                .with_context(|| format!("{:?}", wan.interface))?;
+            (wan.validate()).with_context(|| format!("{}{:?}", wan.lines.of(""), wan.interface))?;
         }
-        self.validate_prefixes()?;
-        for (index, rule) in self.rule.iter().enumerate() {
-            let checked = rule.validate(&self.rule[index..]);
-            checked.with_context(|| format!("rule {}", index + 1))?;
-            ensure!(
-                rule.via != Via::Bond || self.bond.is_some(),
-                "rule {} goes via the bond, and there is none; add a [bond] section",
-                index + 1
-            );
-        }
-        within("soft_affinity_ms", self.soft_affinity_ms, HEAD_START_MS)?;
-        within("soft_affinity_percent", self.soft_affinity_percent, 0..=200)?;
+        self.validate_addresses()?;
+        self.validate_rules()?;
         self.health.validate()?;
-        within("max_flows", self.max_flows, 16..=MOST_FLOWS)?;
-        within(
-            "max_flows_per_host",
-            self.max_flows_per_host,
-            1..=MOST_FLOWS,
-        )?;
+        self.log.validate()?;
+        self.web.iter().try_for_each(Web::validate)?;
         ensure!(
             !self.skip_netfilter || !self.lan.is_empty(),
             "skip_netfilter applies only to the LAN interfaces, and none is named; add --lan"
@@ -184,26 +234,6 @@ impl Config {
             !self.skip_netfilter || self.fast_path != FastPath::Off,
             "skip_netfilter needs the fast path, which is off; remove one of the two settings"
         );
-        within("refusal_wait_ms", self.refusal_wait_ms, 0..=10_000)?;
-        let timeout = |key, seconds: u32| within(key, seconds, 1..=30 * 86_400);
-        timeout("tcp_established", self.timeouts.tcp_established)?;
-        timeout("tcp_transitory", self.timeouts.tcp_transitory)?;
-        timeout("udp", self.timeouts.udp)?;
-        timeout("affinity", self.timeouts.affinity)?;
-        timeout("icmp", self.timeouts.icmp)
-    }
-
-    /// Two untranslated copies of a SYN would be one connection, which the loser's RST would end.
-    fn validate_prefixes(&self) -> Result<()> {
-        for (index, wan) in self.wan.iter().enumerate() {
-            for Prefix(prefix) in &wan.prefixes {
-                let mut earlier = self.wan[..index].iter().flat_map(|other| &other.prefixes);
-                ensure!(
-                    !earlier.any(|other| other.0 == *prefix),
-                    "two links have the prefix {prefix}; give it to one of them"
-                );
-            }
-        }
         Ok(())
     }
 }

@@ -23,10 +23,6 @@ pub enum QuotaAction {
 #[serde(try_from = "toml::Value")]
 pub struct Size(pub u64);
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "i64")]
-pub struct ResetDay(pub u8);
-
 impl TryFrom<toml::Value> for Size {
     type Error = &'static str;
 
@@ -37,17 +33,6 @@ impl TryFrom<toml::Value> for Size {
         match with_unit.and_then(|text| text.parse().ok()) {
             Some(ByteSize(bytes @ 1..)) => Ok(Self(bytes)),
             _ => Err("quota is a size above 0 with its unit, such as \"50 GB\" or \"20 GiB\""),
-        }
-    }
-}
-
-impl TryFrom<i64> for ResetDay {
-    type Error = &'static str;
-
-    fn try_from(day: i64) -> Result<Self, Self::Error> {
-        match day {
-            1..=31 => Ok(Self(day as u8)),
-            _ => Err("quota_reset_day is a day of the month, from 1 to 31"),
         }
     }
 }

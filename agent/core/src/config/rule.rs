@@ -1,31 +1,53 @@
 //! `[[rule]]`: which links some traffic may use, and how one is chosen.
 
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
-use synrace_common::Mark;
-use synrace_net::{Family, ICMP, ICMPV6, TCP, UDP, is_interface_name};
+use serde::Deserialize;
+use synrace_common::MAX_NAME;
+use synrace_net::{Family, is_interface_name};
 
 use super::choice::{Affinity, Algorithm};
-use super::limits::within;
+use super::reading::{Lines, host_bits};
+use super::values::{Dscp, Fwmark, Mac, Ports, Prefix, Protocol};
+use crate::selection::{Field, Selection, addresses_in};
 
 /// The defaults take the datapath's last place.
 pub const MAX_RULES: usize = synrace_common::MAX_RULES - 1;
 
+/// Returns the text of a file that a rule names.
+pub type ReadFile<'a> = &'a dyn Fn(&Path) -> Result<String>;
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rule {
-    pub source: Option<Prefix>,
-    pub destination: Option<Prefix>,
-    pub protocol: Option<Protocol>,
-    pub port: Option<Ports>,
-    pub dscp: Option<u8>,
-    pub fwmark: Option<Fwmark>,
+    pub name: Option<String>,
+    source: Option<Vec<Prefix>>,
+    not_source: Vec<Prefix>,
+    source_file: Option<Vec<PathBuf>>,
+    not_source_file: Vec<PathBuf>,
+    destination: Option<Vec<Prefix>>,
+    not_destination: Vec<Prefix>,
+    destination_file: Option<Vec<PathBuf>>,
+    not_destination_file: Vec<PathBuf>,
+    protocol: Option<Vec<Protocol>>,
+    not_protocol: Vec<Protocol>,
+    port: Option<Vec<Ports>>,
+    not_port: Vec<Ports>,
+    source_port: Option<Vec<Ports>>,
+    not_source_port: Vec<Ports>,
+    dscp: Option<Vec<Dscp>>,
+    not_dscp: Vec<Dscp>,
+    fwmark: Option<Vec<Fwmark>>,
+    not_fwmark: Vec<Fwmark>,
+    mac: Option<Vec<Mac>>,
+    not_mac: Vec<Mac>,
     /// The interface that the traffic came in on.
-    pub lan: Option<String>,
+    lan: Option<Vec<String>>,
+    not_lan: Vec<String>,
     pub via: Via,
     pub fallback: Fallback,
     pub algorithm: Option<Algorithm>,
@@ -33,30 +55,15 @@ pub struct Rule {
     pub priority: Option<Priority>,
     pub replicate: Option<bool>,
     pub fast_path: Option<bool>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct Ports(pub RangeInclusive<u16>);
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct Fwmark(pub Mark);
-
-/// A prefix, or one address.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Prefix(pub IpNet);
-
-#[derive(
-    Clone, Copy, Debug, PartialEq, Deserialize, Serialize, clap::ValueEnum, strum::Display,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-pub enum Protocol {
-    Tcp,
-    Udp,
-    Icmp,
+    pub public_address: Vec<IpAddr>,
+    /// What the keys above come to.
+    #[serde(skip)]
+    pub selection: Arc<Selection>,
+    /// Counted from 1.
+    #[serde(skip)]
+    pub number: usize,
+    #[serde(skip)]
+    pub lines: Lines,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -84,100 +91,84 @@ pub enum Priority {
     High,
 }
 
-impl Protocol {
-    pub fn of(number: u8) -> Option<Self> {
-        match number {
-            TCP => Some(Self::Tcp),
-            UDP => Some(Self::Udp),
-            ICMP | ICMPV6 => Some(Self::Icmp),
-            _ => None,
-        }
-    }
-
-    pub fn number(self, family: Family) -> u8 {
-        match (self, family) {
-            (Self::Tcp, _) => TCP,
-            (Self::Udp, _) => UDP,
-            (Self::Icmp, Family::V4) => ICMP,
-            (Self::Icmp, Family::V6) => ICMPV6,
-        }
-    }
-}
-
-impl TryFrom<String> for Prefix {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let prefix = (text.parse()).or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-        let prefix = prefix.map_err(|_| {
-            format!("{text:?} is not an address or a prefix such as \"192.0.2.0/24\"")
-        })?;
-        Ok(Self(prefix.trunc()))
-    }
-}
-
-/// Reads a number, or a string of one or of two with `separator` between them.
-fn numbers(value: &toml::Value, separator: char) -> Option<(u32, Option<u32>)> {
-    let number = |text: &str| match text.trim().strip_prefix("0x") {
-        Some(digits) => u32::from_str_radix(digits, 16).ok(),
-        None => text.trim().parse().ok(),
-    };
-    let Some(text) = value.as_str() else {
-        return Some((value.as_integer()?.try_into().ok()?, None));
-    };
-    match text.split_once(separator) {
-        Some((first, second)) => Some((number(first)?, Some(number(second)?))),
-        None => Some((number(text)?, None)),
-    }
-}
-
-impl TryFrom<toml::Value> for Ports {
-    type Error = &'static str;
-
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        let range = numbers(&value, '-').and_then(|(first, last)| {
-            Some(u16::try_from(first).ok()?..=u16::try_from(last.unwrap_or(first)).ok()?)
-        });
-        let ports = range
-            .filter(|range| *range.start() > 0 && !range.is_empty())
-            .map(Self);
-        ports.ok_or("port is a number from 1 to 65535, or a range such as \"6000-6100\"")
-    }
-}
-
-impl TryFrom<toml::Value> for Fwmark {
-    type Error = &'static str;
-
-    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        let mark = numbers(&value, '/').map(|(value, mask)| Mark {
-            value,
-            mask: mask.unwrap_or(u32::MAX),
-        });
-        let mark = mark.filter(|mark| mark.value & !mark.mask == 0 && mark.mask != 0);
-        mark.map(Self)
-            .ok_or("fwmark is a number, or one inside a mask, such as \"0x100/0xff00\"")
-    }
-}
-
 impl TryFrom<toml::Value> for Via {
     type Error = &'static str;
 
     fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
         match (value.as_str(), Vec::deserialize(value.clone())) {
-            (Some("bond"), _) => Ok(Self::Bond),
-            (Some("bypass"), _) => Ok(Self::Bypass),
+            (Some(word), _) if word.eq_ignore_ascii_case("bond") => Ok(Self::Bond),
+            (Some(word), _) if word.eq_ignore_ascii_case("bypass") => Ok(Self::Bypass),
+            (Some(link), _) => Ok(Self::Links(vec![link.into()])),
             (_, Ok(links)) if !links.is_empty() => Ok(Self::Links(links)),
             _ => Err("via is \"bond\", \"bypass\", or a list of links such as [\"wan1\"]"),
         }
     }
 }
 
+/// A prefix on each line, and `#` before a comment.
+fn prefixes_in(text: &str, warnings: &mut Vec<String>) -> Result<Vec<IpNet>> {
+    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
+    let entries =
+        lines.map(|(number, line)| (number, line.split('#').next().unwrap_or_default().trim()));
+    let mut prefixes = Vec::new();
+    for (number, entry) in entries.filter(|(_, entry)| !entry.is_empty()) {
+        prefixes.push(
+            entry
+                .parse::<Prefix>()
+                .map_err(|why| anyhow!("line {number}: {why}"))?
+                .0,
+        );
+        if warnings.is_empty() {
+            warnings.extend(host_bits(entry).map(|warning| format!("line {number}: {warning}")));
+        }
+    }
+    warnings.extend(
+        prefixes
+            .is_empty()
+            .then(|| "it has no prefix; put one on each line".into()),
+    );
+    Ok(prefixes)
+}
+
 impl Rule {
+    /// Its name, or else its number.
+    pub fn label(&self) -> String {
+        (self.name.clone()).unwrap_or_else(|| format!("rule {}", self.number))
+    }
+
+    /// For the start of a message about one of its keys.
+    pub fn place(&self, key: &str) -> String {
+        let name = self.name.iter().map(|name| format!(" ({name:?})"));
+        format!(
+            "{}rule {}{}",
+            self.lines.of(key),
+            self.number,
+            name.collect::<String>()
+        )
+    }
+
     pub fn links(&self) -> &[String] {
         match &self.via {
             Via::Links(links) => links,
             Via::AnyLink | Via::Bond | Via::Bypass => &[],
         }
+    }
+
+    /// The interfaces that it names as LANs, each with its key.
+    pub fn lans(&self) -> impl Iterator<Item = (&'static str, &String)> {
+        let wanted = self.lan.iter().flatten().map(|name| ("lan", name));
+        wanted.chain(self.not_lan.iter().map(|name| ("not_lan", name)))
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        let wanted = self
+            .source_file
+            .iter()
+            .chain(&self.destination_file)
+            .flatten();
+        wanted
+            .chain(&self.not_source_file)
+            .chain(&self.not_destination_file)
     }
 
     pub fn allows_fast_path(&self) -> bool {
@@ -190,61 +181,142 @@ impl Rule {
             | usize::from(self.replicate == Some(true)) << 1
     }
 
-    /// Whether some packet might match both. In doubt, it might.
-    fn overlaps(&self, other: &Self) -> bool {
-        fn both<T>(a: Option<T>, b: Option<T>, meet: impl Fn(T, T) -> bool) -> bool {
-            a.zip(b).is_none_or(|(a, b)| meet(a, b))
-        }
-        let nest = |a: Prefix, b: Prefix| a.0.contains(&b.0) || b.0.contains(&a.0);
-        both(self.source, other.source, nest)
-            && both(self.destination, other.destination, nest)
-            && both(self.protocol, other.protocol, |a, b| a == b)
-            && both(self.lan.as_ref(), other.lan.as_ref(), |a, b| a == b)
-            && both(self.port.as_ref(), other.port.as_ref(), |a, b| {
-                a.0.start() <= b.0.end() && b.0.start() <= a.0.end()
-            })
-            && both(self.fwmark, other.fwmark, |Fwmark(a), Fwmark(b)| {
-                (a.value ^ b.value) & a.mask & b.mask == 0
-            })
-    }
-
-    /// Whether it needs an `ip rule`. The kernel does the bypassing, so it must know each `bypass` rule
+    /// Whether it needs `ip rule`s. The kernel does the bypassing, so it must know each `bypass` rule
     /// and each earlier rule that overlaps one. `from_here` is this rule and those after it.
     pub fn concerns_routing(&self, from_here: &[Self]) -> bool {
-        (from_here.iter()).any(|later| later.via == Via::Bypass && self.overlaps(later))
+        (from_here.iter())
+            .any(|later| later.via == Via::Bypass && self.selection.overlaps(&later.selection))
     }
 
-    pub(super) fn validate(&self, from_here: &[Self]) -> Result<()> {
-        let is_ipv4 = |prefix: Prefix| prefix.0.addr().is_ipv4();
-        ensure!(
-            (self.source.zip(self.destination)).is_none_or(|(a, b)| is_ipv4(a) == is_ipv4(b)),
-            "its source and destination are of different families; write a rule for each"
+    /// Works out `selection`.
+    pub(super) fn select(&mut self, read_file: ReadFile, warnings: &mut Vec<String>) -> Result<()> {
+        let mut gather = |listed: &[Prefix], files: &[PathBuf], key: &str| {
+            let mut all: Vec<_> = listed.iter().map(|prefix| prefix.0).collect();
+            for file in files {
+                let (place, mut found) = (
+                    format!("{}: {}", self.place(key), file.display()),
+                    Vec::new(),
+                );
+                all.extend(
+                    (read_file(file).and_then(|text| prefixes_in(&text, &mut found)))
+                        .context(place.clone())?,
+                );
+                warnings.extend(found.iter().map(|warning| format!("{place}: {warning}")));
+            }
+            anyhow::Ok(all)
+        };
+        let mut selection = Selection::default();
+        for (field, key, listed, files, unlisted, other_files) in [
+            (
+                Field::Source,
+                "source_file",
+                &self.source,
+                &self.source_file,
+                &self.not_source,
+                &self.not_source_file,
+            ),
+            (
+                Field::Destination,
+                "destination_file",
+                &self.destination,
+                &self.destination_file,
+                &self.not_destination,
+                &self.not_destination_file,
+            ),
+        ] {
+            let wanted = gather(
+                listed.as_deref().unwrap_or_default(),
+                files.as_deref().unwrap_or_default(),
+                key,
+            )?;
+            let wanted = (listed.is_some() || files.is_some()).then_some(wanted);
+            let unwanted = gather(unlisted, other_files, &format!("not_{key}"))?;
+            selection.narrow(field, &wanted, &unwanted, addresses_in);
+        }
+        let one = |value: u64| [u128::from(value)..=value.into()];
+        let numbers = |protocol: &Protocol| {
+            Family::ALL
+                .map(|family| protocol.number(family).into())
+                .map(|n| n..=n)
+        };
+        let ports = |Ports(range): &Ports| [u128::from(*range.start())..=(*range.end()).into()];
+        selection.narrow(Field::Protocol, &self.protocol, &self.not_protocol, numbers);
+        selection.narrow(Field::Port, &self.port, &self.not_port, ports);
+        selection.narrow(
+            Field::SourcePort,
+            &self.source_port,
+            &self.not_source_port,
+            ports,
         );
-        ensure!(
-            self.port.is_none() || self.protocol != Some(Protocol::Icmp),
-            "ICMP has no ports; remove `port`"
-        );
-        ensure!(
-            (self.lan.iter()).all(|name| is_interface_name(name)),
-            "its `lan` cannot be an interface's name; use one of 1 to 15 bytes, from `ip link`"
-        );
-        ensure!(
-            self.via != Via::Bypass || (self.algorithm, self.affinity) == (None, None),
-            "synrace chooses no link for traffic that bypasses it; remove `algorithm` and `affinity`"
-        );
-        ensure!(
-            self.via != Via::AnyLink || self.fallback == Fallback::Any,
-            "`fallback` is for when a rule's links are down; add `via`"
-        );
-        ensure!(
-            self.via == Via::Bond || (self.priority, self.replicate) == (None, None),
-            "`priority` and `replicate` are the bond's; add `via = \"bond\"`, or remove them"
-        );
-        ensure!(
-            self.dscp.is_none() || !self.concerns_routing(from_here),
-            "the kernel cannot bypass by DSCP; put the `bypass` rules first, or set a mark in the \
-             firewall and match `fwmark`"
-        );
-        within("dscp", self.dscp.map(u32::from), 0..=63)
+        selection.narrow(Field::Dscp, &self.dscp, &self.not_dscp, |dscp| {
+            one(dscp.0.into())
+        });
+        selection.narrow(Field::Mac, &self.mac, &self.not_mac, |mac| one(mac.0));
+        selection.set_lans(self.lan.as_deref(), &self.not_lan);
+        let marks = |all: &[Fwmark]| all.iter().map(|mark| mark.0).collect::<Vec<_>>();
+        selection.set_marks(self.fwmark.as_deref().map(marks), &marks(&self.not_fwmark));
+        self.selection = selection.into();
+        Ok(())
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let fault = |key: &str, text: &str| anyhow!("{}: {text}", self.place(key));
+        let has_ports = self.port.is_some() || self.source_port.is_some();
+        let is_fit = |name: &String| (1..MAX_NAME).contains(&name.len()) && !name.contains('\0');
+        for (holds, key, text) in [
+            (
+                self.name.iter().all(is_fit),
+                "name",
+                "its name must have 1 to 63 bytes",
+            ),
+            (
+                self.selection.is_empty() || !self.selection.families().is_empty(),
+                "destination",
+                "its source and destination are of different families; write a rule for each",
+            ),
+            (
+                !has_ports
+                    || (self.protocol.as_ref())
+                        .is_none_or(|all| all.iter().any(|one| one.has_ports())),
+                "port",
+                "only TCP and UDP have ports; remove `port` and `source_port`",
+            ),
+            (
+                self.lans().all(|(_, name)| is_interface_name(name)),
+                "lan",
+                "its `lan` cannot be an interface's name; use one of 1 to 15 bytes, from `ip link`",
+            ),
+            (
+                self.via != Via::Bypass || (self.algorithm, self.affinity) == (None, None),
+                "via",
+                "synrace chooses no link for traffic that bypasses it; remove `algorithm` and `affinity`",
+            ),
+            (
+                self.via != Via::Bypass || self.public_address.is_empty(),
+                "public_address",
+                "synrace does not translate traffic that bypasses it; remove `public_address`",
+            ),
+            (
+                self.via != Via::AnyLink || self.fallback == Fallback::Any,
+                "fallback",
+                "`fallback` is for when a rule's links are down; add `via`",
+            ),
+            (
+                self.via == Via::Bond || (self.priority, self.replicate) == (None, None),
+                "priority",
+                "`priority` and `replicate` are the bond's; add `via = \"bond\"`, or remove them",
+            ),
+        ] {
+            ensure!(holds, fault(key, text));
+        }
+        Ok(())
+    }
+
+    #[cfg(test)]
+    pub fn of(keys: &str) -> Self {
+        super::Config::parse(&format!("[[rule]]\n{keys}"))
+            .unwrap()
+            .rule
+            .remove(0)
     }
 }

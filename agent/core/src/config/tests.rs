@@ -4,12 +4,12 @@ const FILE: &str = "lan = [\"lan\"]\ncancel = \"immediate\"\n\n[[wan]]\ninterfac
                         prefixes = [\"2001:db8:5::/56\"]\n";
 
 fn parse(text: &str) -> Result<Config> {
-    super::parse(text)
+    Config::parse(text)
 }
 
 fn complaint(text: &str) -> String {
     let checked = parse(text).and_then(|config| config.validate());
-    format!("{:#}", checked.unwrap_err())
+    format!("{:#}", checked.expect_err(text))
 }
 
 #[test]
@@ -23,7 +23,7 @@ fn a_bom_and_crlf_change_nothing() {
 #[test]
 fn an_unknown_key_is_reported_with_its_line() {
     let complaint = complaint(&format!("{FILE}colour = 1\n"));
-    assert!(complaint.starts_with("line 7: unknown field `colour`"));
+    assert!(complaint.starts_with("line 7: unknown key `colour`"));
 }
 
 #[test]
@@ -41,13 +41,13 @@ fn fields_are_checked_against_each_other() {
     assert!(rule("dscp = 46").contains("match `fwmark`"));
     let before_bypass =
         |keys| format!("[[rule]]\ndscp = 46\n{keys}\n[[rule]]\nport = 25\nvia = 'bypass'");
-    assert!(complaint(&before_bypass("")).starts_with("rule 1: "));
+    assert!(complaint(&before_bypass("")).starts_with("line 1: rule 1: "));
     let apart = parse(&before_bypass("port = 26")).unwrap();
     assert!(apart.validate().is_ok());
     assert!(complaint("[[rule]]\nfallback = 'drop'").contains("add `via`"));
     assert!(complaint(&"[[rule]]\n".repeat(1024)).contains("at most 1023"));
-    assert!(complaint("[[wan]]\ninterface = 'a'\ntier = 0").starts_with("\"a\": tier = 0"));
-    assert!(complaint("max_flows = 0").contains("choose 16 to"));
+    assert!(complaint("[[wan]]\ninterface = 'a'\ntier = 0").starts_with("line 3: tier must be"));
+    assert!(complaint("max_flows = 0").contains("from 16 to 16,000,000"));
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn a_host_has_no_limit_of_its_own_unless_one_is_set() {
         (limit(""), limit("max_flows_per_host = 1")),
         (None, Some(1))
     );
-    assert!(complaint("max_flows_per_host = 0").contains("choose 1 to"));
+    assert!(complaint("max_flows_per_host = 0").contains("a whole number from 1 to"));
     assert!(complaint("max_flows_per_host = -1").starts_with("line 1: "));
 }
 

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::limits::{HEAD_START_MS, within};
 use super::quota::{self, Quota, QuotaAction};
-use super::rule::Prefix;
+use super::reading::Lines;
+use super::values::Prefix;
 
 const MAX_PREFIXES: usize = 64;
 
@@ -24,6 +24,9 @@ pub struct Wan {
     /// Routed to this link by its provider, and so not translated on it.
     #[serde(default)]
     pub prefixes: Vec<Prefix>,
+    /// What it translates to, in place of its own address.
+    #[serde(default)]
+    pub pool: Vec<Prefix>,
     pub tier: Option<u32>,
     /// Its bytes cost money, so it stands by unless it has a tier.
     #[serde(default)]
@@ -32,8 +35,10 @@ pub struct Wan {
     #[serde(default)]
     pub handicap_ms: u32,
     pub quota: Option<quota::Size>,
-    pub quota_reset_day: Option<quota::ResetDay>,
+    pub quota_reset_day: Option<u8>,
     pub quota_action: Option<QuotaAction>,
+    #[serde(skip)]
+    pub lines: Lines,
 }
 
 impl Wan {
@@ -47,22 +52,20 @@ impl Wan {
     pub fn quota(&self) -> Option<Quota> {
         Some(Quota {
             bytes: self.quota?.0,
-            reset_day: self.quota_reset_day.map_or(1, |day| day.0),
+            reset_day: self.quota_reset_day.unwrap_or(1),
             action: self.quota_action.unwrap_or_default(),
         })
     }
 
     pub(super) fn validate(&self) -> Result<()> {
         ensure!(
-            self.prefixes.len() <= MAX_PREFIXES,
-            "it has too many prefixes; give it at most {MAX_PREFIXES}"
+            self.prefixes.len().max(self.pool.len()) <= MAX_PREFIXES,
+            "it has too many prefixes; give it at most {MAX_PREFIXES}, and as many in its pool"
         );
         ensure!(
             self.quota.is_some() || self.quota_reset_day.is_none() && self.quota_action.is_none(),
             "it has a quota_reset_day or quota_action but no quota; add one, such as \"50 GB\""
         );
-        within("tier", self.tier, 1..=100)?;
-        within("weight", self.weight, 1..=10_000)?;
-        within("handicap_ms", self.handicap_ms, HEAD_START_MS)
+        Ok(())
     }
 }

@@ -91,9 +91,11 @@ impl Races {
             Event::DatagramRefused { link, frame } => {
                 self.refusals.hold_datagram(now, refusal_wait, link, frame);
             }
-            Event::FailedBack(connection) => self.resets.push(site, &Resets::ending(&connection)),
+            Event::FailedBack(connection) => {
+                self.resets.push(verdicts, &Resets::ending(&connection))
+            }
             Event::StayedSilent(connection, links) => {
-                (self.resets).push(site, &Resets::withdrawing_syn(&connection, links))
+                (self.resets).push(verdicts, &Resets::withdrawing_syn(&connection, links))
             }
             Event::EarlyFragment { datagram, frame } => {
                 self.early_fragments.hold(now, datagram, frame)
@@ -130,7 +132,7 @@ impl Races {
         while let Some(race) = self.head_starts.next_due(of_answers) {
             self.judge(of_answers, race, verdicts);
         }
-        let send = |resets| self.resets.push(&verdicts.site, &resets);
+        let send = |resets| self.resets.push(verdicts, &resets);
         self.losers.expire(of_losers, send);
     }
 
@@ -154,7 +156,7 @@ impl Races {
     fn note_loser(&mut self, now: Instant, event: &Event, verdicts: &Verdicts) {
         let cancel = verdicts.snapshot.config.cancel;
         if let Some(resets) = self.losers.on_event(now, event, cancel) {
-            self.resets.push(&verdicts.site, &resets);
+            self.resets.push(verdicts, &resets);
         }
     }
 

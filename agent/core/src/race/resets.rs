@@ -4,9 +4,10 @@ use std::mem;
 use std::net::SocketAddr;
 use std::slice::Chunks;
 
-use synrace_common::{Address, Connection, Family, FlowKey, LinkSet, MAX_LINKS, Site};
+use synrace_common::{Address, Connection, Family, FlowKey, LinkSet, MAX_LINKS};
 
 use crate::packets::write_reset;
+use crate::snapshot::Verdicts;
 
 /// An IP and a TCP header, by family.
 const RESET_BYTES: [usize; 2] = [20 + 20, 40 + 20];
@@ -20,6 +21,7 @@ pub struct Resets {
     lan_address: Address,
     /// The links on which the connection kept the LAN's address.
     owners: LinkSet,
+    label: u16,
 }
 
 impl Resets {
@@ -31,6 +33,7 @@ impl Resets {
             sequence: connection.id.client_isn.wrapping_add(1),
             lan_address: connection.lan_address,
             owners: connection.owners,
+            label: connection.label,
         }
     }
 
@@ -51,12 +54,16 @@ pub struct ResetQueue {
 }
 
 impl ResetQueue {
-    pub fn push(&mut self, site: &Site, resets: &Resets) {
+    pub fn push(&mut self, Verdicts { site, snapshot, .. }: &Verdicts, resets: &Resets) {
         let (key, family) = (resets.key, resets.key.family());
         for slot in resets.links.slots() {
-            let source = match resets.owners.contains(slot) {
-                true => resets.lan_address,
-                false => site.links[slot].uplinks[family].address,
+            let tag = snapshot
+                .aliases
+                .tag_for(resets.lan_address, resets.label, slot);
+            let source = match snapshot.aliases.alias(tag) {
+                _ if resets.owners.contains(slot) => resets.lan_address,
+                Some(alias) => alias.address,
+                None => site.links[slot].uplinks[family].address,
             };
             let from = SocketAddr::new(source.ip(), key.wan_port);
             let batch = &mut self.batches[family][slot];

@@ -56,7 +56,7 @@ impl Watched {
             0 if (1..LONGEST_REQUEST).contains(&sent) => Received::Nothing,
             0 => return None,
             bytes if has_ended => Received::Bytes(bytes),
-            ..NEXT_TO_NOTHING => Received::Something,
+            1..NEXT_TO_NOTHING => Received::Something,
             _ => Received::Plenty,
         };
         let earlier = self.reported.replace(received);

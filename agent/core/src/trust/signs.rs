@@ -12,9 +12,9 @@ pub enum Sign {
     /// The host's pings come from just as far.
     Vouched,
     Unknown,
-    /// It is nearer than on another link, or than any host has been on this one.
+    /// It is quicker than its pings, or nearer than on another link or than any host has been on this one.
     Weak,
-    /// It is nearer than the same host's pings on the same link.
+    /// It is fewer hops away than the same host's pings on the same link.
     Strong,
 }
 
@@ -29,9 +29,9 @@ pub fn of(
     let is_nearer = |hops: u8| seen.hops <= ACCESS_HOPS && seen.hops < hops;
     let ping = delays.sighting(host, slot, Source::Ping);
     match ping {
-        Some(ping) if is_nearer(ping.hops) || seen.is_far_quicker_than(ping) => {
-            return Sign::Strong;
-        }
+        Some(ping) if is_nearer(ping.hops) => return Sign::Strong,
+        // The ping may have stood in a queue.
+        Some(ping) if seen.is_far_quicker_than(ping) => return Sign::Weak,
         // The gateway may answer pings in everyone's name too.
         Some(ping) if ping.hops > 0 => return Sign::Vouched,
         _ => {}

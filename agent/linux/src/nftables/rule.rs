@@ -123,7 +123,15 @@ impl Rule {
     }
 
     pub fn to_ports(self, ports: &RangeInclusive<u16>) -> Self {
-        self.load_payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
+        self.with_ports_at(2, ports)
+    }
+
+    pub fn with_source_ports(self, ports: &RangeInclusive<u16>) -> Self {
+        self.with_ports_at(0, ports)
+    }
+
+    fn with_ports_at(self, offset: u32, ports: &RangeInclusive<u16>) -> Self {
+        self.load_payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, 2)
             .compare(
                 Operator::GreatherThanEqual,
                 ports.start().to_be_bytes().into(),

@@ -2,6 +2,7 @@
 //! kernel here, so no helper rewrites the addresses inside them.
 
 use synrace_core::config::{Rule, Via};
+use synrace_core::selection::{Field, Selection};
 use synrace_linux::ruleset::Traffic;
 
 use super::replacement;
@@ -10,7 +11,8 @@ use crate::check::router::Router;
 
 pub fn in_the_bond(router: Router, place: &str, traffic: Traffic) -> Option<Finding> {
     let might_match = |rule: &Rule| {
-        (rule.port.iter()).all(|ports| traffic.port.is_none_or(|port| ports.0.contains(&port)))
+        rule.selection
+            .overlaps(&Selection::default().with(Field::Port, traffic.port))
     };
     let mut earlier = router
         .config

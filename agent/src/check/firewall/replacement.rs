@@ -2,14 +2,11 @@
 
 use ipnet::IpNet;
 use itertools::chain;
-use synrace_core::config::{Prefix, Protocol, Rule, Via};
+use synrace_core::config::{Protocol, Rule, Via};
+use synrace_core::selection::{Field, Selection};
 use synrace_linux::ruleset::Traffic;
 
 use crate::check::router::Router;
-
-fn protocol(traffic: Traffic) -> Option<Protocol> {
-    Protocol::of(traffic.protocol?)
-}
 
 pub fn via_links(traffic: Traffic, links: &[&str]) -> Vec<String> {
     let action = vec![format!("via = {links:?}"), "fallback = \"drop\"".into()];
@@ -29,11 +26,10 @@ fn snippet(traffic: Traffic, action: Vec<String>) -> Vec<String> {
         Some("[[rule]]".into()),
         traffic.source.map(|net| format!("source = \"{net}\"")),
         (traffic.destination).map(|net| format!("destination = \"{net}\"")),
-        protocol(traffic).map(|name| format!("protocol = \"{name}\"")),
+        (traffic.protocol).map(|number| format!("protocol = \"{}\"", Protocol::of(number))),
         traffic.port.map(|port| format!("port = {port}")),
     ];
-    let lost_protocol = traffic.protocol.is_some() && protocol(traffic).is_none();
-    let caveat = (traffic.is_narrower || lost_protocol)
+    let caveat = (traffic.is_narrower)
         .then(|| "# The firewall's rule has further conditions: narrow this one to suit.".into());
     chain!(conditions.into_iter().flatten(), action, caveat).collect()
 }
@@ -52,14 +48,11 @@ pub fn is_on_link(router: Router, addresses: Option<IpNet>) -> bool {
 }
 
 pub fn covers(rule: &Rule, traffic: Traffic) -> bool {
-    let holds = |outer: Option<Prefix>, inner: Option<IpNet>| {
-        outer.is_none_or(|outer| inner.is_some_and(|inner| outer.0.contains(&inner)))
-    };
-    holds(rule.source, traffic.source)
-        && holds(rule.destination, traffic.destination)
-        && (rule.protocol.is_none() || rule.protocol == protocol(traffic))
-        && (rule.port.iter()).all(|ports| traffic.port.is_some_and(|port| ports.0.contains(&port)))
-        && (rule.dscp, rule.fwmark, &rule.lan) == (None, None, &None)
+    let flows = (Selection::default().within(Field::Source, traffic.source.map(|net| vec![net])))
+        .within(Field::Destination, traffic.destination.map(|net| vec![net]))
+        .with(Field::Protocol, traffic.protocol)
+        .with(Field::Port, traffic.port);
+    rule.selection.covers(&flows)
 }
 
 /// It singles out no host and no service.

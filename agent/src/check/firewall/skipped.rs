@@ -77,13 +77,15 @@ fn passages(router: Router<'_>) -> Vec<Passage<'_>> {
 
 fn rules_on_marks(router: Router<'_>) -> impl Iterator<Item = Finding> {
     let marked = (1..).zip(&router.config.rule);
-    (marked.filter(|(_, rule)| rule.fwmark.is_some())).map(|(number, _)| {
-        Severity::Warning.says(format!(
+    (marked.filter(|(_, rule)| rule.selection.marks().any(|mark| mark.is_some()))).map(
+        |(number, _)| {
+            Severity::Warning.says(format!(
             "rule {number} matches `fwmark`, but with skip_netfilter the firewall marks nothing \
              between the LAN and the Internet; match addresses or ports instead, or turn \
              skip_netfilter off"
         ))
-    })
+        },
+    )
 }
 
 impl<'a> Passage<'a> {

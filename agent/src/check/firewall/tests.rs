@@ -39,7 +39,7 @@ fn chain(hook: Hook, rules: Vec<Rule>) -> Chain {
 }
 
 fn findings(config: &str, ruleset: &Ruleset, legacy_tables: &[String]) -> Vec<Finding> {
-    let config: &Config = &toml::from_str(config).unwrap();
+    let config: &Config = &synrace_core::config::Config::parse(config).unwrap();
     let network = &network(2);
     let links = &links::discover(config, network, &Default::default());
     let router = Router {

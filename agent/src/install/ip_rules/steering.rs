@@ -7,6 +7,8 @@
 //! lookup 9747
 //! ```
 
+use std::ops::RangeInclusive;
+
 use ipnet::IpNet;
 use netlink_packet_route::IpProtocol;
 use netlink_packet_route::rule::{
@@ -14,7 +16,7 @@ use netlink_packet_route::rule::{
 };
 use synrace_common::Family;
 use synrace_core::names::{ALL_LINKS_TABLE, ROUTING_TABLE};
-use synrace_core::routes::Selector;
+use synrace_core::selectors::Selector;
 use synrace_net::MAIN_TABLE;
 
 use super::message::{matching_all, with};
@@ -95,10 +97,13 @@ fn narrowed(mut rule: RuleMessage, selector: &Selector) -> RuleMessage {
     attributes.extend(selector.lan.clone().map(Iifname));
     let protocol = selector.protocol.map(IpProtocol::from);
     attributes.extend(protocol.map(RuleAttribute::IpProtocol));
-    if let Some(ports) = &selector.ports {
-        // The kernel refuses a range that takes in the last port.
-        let [start, end] = [*ports.start(), *ports.end()].map(|port| port.min(u16::MAX - 1));
-        attributes.push(DestinationPortRange(RulePortRange { start, end }));
+    for (ports, attribute) in selector
+        .ports
+        .iter()
+        .zip([RuleAttribute::SourcePortRange, DestinationPortRange])
+    {
+        let range = ports.clone().map(RangeInclusive::into_inner);
+        attributes.extend(range.map(|(start, end)| attribute(RulePortRange { start, end })));
     }
     rule
 }

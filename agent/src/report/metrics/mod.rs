@@ -57,6 +57,11 @@ fn add_router(router: &Rows<&Status>) -> Result<()> {
     router.by("reason", |status| &status.drops).counter("drops_total", "Packets that the datapath dropped.", |count| *count)?;
     router.by("reason", |status| &status.untranslated).counter("untranslated_total", "Unreadable packets left to the kernel.", |count| *count)?;
     router.counter("events_lost_total", "Events that the agent had no room for.", |status| status.events_lost)?;
+    let rules = router.by("rule", |status| status.rules.iter().filter_map(|rule| Some((&rule.name, rule.hits?))));
+    rules.counter("rule_hits_total", "Flows that the rule has placed.", |hits| hits)?;
+    let log = router.filter_map(|status| status.log.as_ref());
+    log.counter("log_records_total", "Records that the flow log has made.", |log| log.records)?;
+    log.by("place", |log| &log.lost).counter("log_records_lost_total", "Records that found no room, or could not be written or sent.", |count| *count)?;
     bond::add(&router.by("peer", |status| status.bond.as_ref().map(|bond| (bond.public_key, bond))))
 }
 

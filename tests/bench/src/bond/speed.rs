@@ -85,7 +85,7 @@ fn ends(bed: &Testbed) -> [&Agent; 2] {
 
 pub fn add_memory(report: &mut Report, case: &str, bed: &Testbed) {
     for (name, end) in ["router", "hub"].into_iter().zip(ends(bed)) {
-        let peak = Sample::single(peak_resident_bytes(end) as f64 / 1e6);
+        let peak = Sample::single(peak_resident_bytes(end.process_id()) as f64 / 1e6);
         report.add(
             format!("{case}: most resident, {name}"),
             &peak,

@@ -82,8 +82,8 @@ impl Router<'_> {
 
     /// The WAN ports that `ports` leads to.
     pub fn moved_ports(&self) -> Vec<u16> {
-        let entries = self.entries::<ArrivalKey, u16>("ports");
-        entries.into_iter().map(|(_, port)| port).collect()
+        let entries = self.entries::<ArrivalKey, u32>("ports");
+        entries.into_iter().map(|(_, port)| port as u16).collect()
     }
 
     /// How many entries `port_filter` believes `ports` to have.

@@ -75,7 +75,18 @@ fn they_work_on_the_link_that_their_rule_names_with_either_fast_path() {
         let before = Snapshot::of(&lab.router);
         let mut agent = start(&lab, fast_path, &config);
         assert_all_work_on(&lab, 2);
-        assert!(!agent.log().contains("WARN"), "{}", agent.log());
+        let is_expected = |line: &str| {
+            ["never applies", "guests", "more such"]
+                .iter()
+                .any(|words| line.contains(words))
+        };
+        let log = agent.log();
+        assert!(
+            log.lines()
+                .filter(|line| line.contains("WARN"))
+                .all(is_expected),
+            "{log}"
+        );
         let saved = lab.router.run("nft list table inet synrace_helpers");
         lab.router.run_with_input("nft --check --file -", &saved);
         agent.down();

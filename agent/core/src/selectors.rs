@@ -1,0 +1,224 @@
+//! Spells a rule out for the kernel, whose own rules take one value of each key.
+
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+use synrace_common::{Family, Mark};
+use synrace_net::{ICMP, ICMPV6, TCP, UDP};
+
+use crate::config::{Rule, Via};
+use crate::selection::Field;
+
+/// The kernel tries them one by one.
+pub const MOST_SELECTORS: usize = 4096;
+
+/// An `ip rule` can name neither this port nor 0.
+const LAST_PORT: u16 = u16::MAX;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Selector {
+    pub family: Family,
+    pub source: Option<IpNet>,
+    pub destination: Option<IpNet>,
+    pub protocol: Option<u8>,
+    /// Of the source, and then of the destination.
+    pub ports: [Option<RangeInclusive<u16>>; 2],
+    pub dscp: Option<u8>,
+    pub mark: Option<Mark>,
+    pub lan: Option<String>,
+    pub bypasses: bool,
+}
+
+impl Selector {
+    pub fn of_all(family: Family, bypasses: bool) -> Self {
+        Self {
+            family,
+            source: None,
+            destination: None,
+            protocol: None,
+            ports: [None, None],
+            dscp: None,
+            mark: None,
+            lan: None,
+            bypasses,
+        }
+    }
+}
+
+/// Gives each selector each of the values that fit it, unless that makes too many.
+fn times<T: Clone>(
+    all: Vec<Selector>,
+    values: Option<Vec<T>>,
+    set: impl Fn(&mut Selector, T) -> bool,
+) -> Option<Vec<Selector>> {
+    let Some(values) = values else {
+        return Some(all);
+    };
+    let pairs = all.iter().flat_map(|selector| {
+        values
+            .iter()
+            .map(move |value| (selector.clone(), value.clone()))
+    });
+    let fitting =
+        pairs.filter_map(|(mut selector, value)| set(&mut selector, value).then_some(selector));
+    Some(fitting.take(MOST_SELECTORS + 1).collect::<Vec<_>>())
+        .filter(|all| all.len() <= MOST_SELECTORS)
+}
+
+/// `None` if the kernel cannot match it. `interfaces` are the machine's, for `not_lan`.
+pub fn of(rule: &Rule, interfaces: &[&str]) -> Option<Vec<Selector>> {
+    let own = &rule.selection;
+    if own.asks_about(Field::Mac) || own.range_count() > MOST_SELECTORS {
+        return None;
+    }
+    let lans = match own.lans() {
+        Ok(names) => Some(names.iter().map(String::as_str).collect()),
+        Err(but) if but.is_empty() => None,
+        Err(_) if interfaces.is_empty() => return None,
+        Err(but) => Some(
+            (interfaces
+                .iter()
+                .copied()
+                .filter(|name| !but.contains(*name)))
+            .collect(),
+        ),
+    };
+    let fits = |selector: &Selector, net: IpNet| Family::of(net.addr()) == selector.family;
+    let mut all = Family::ALL
+        .map(|family| Selector::of_all(family, rule.via == Via::Bypass))
+        .to_vec();
+    all = times(all, own.prefixes(Field::Source), |one, net| {
+        one.source = Some(net);
+        fits(one, net)
+    })?;
+    all = times(all, own.prefixes(Field::Destination), |one, net| {
+        one.destination = Some(net);
+        fits(one, net)
+    })?;
+    all = times(all, own.bytes(Field::Protocol), |one, number| {
+        one.protocol = Some(number);
+        number != [ICMPV6, ICMP][one.family as usize] && number != 0
+    })?;
+    for (end, field) in [Field::SourcePort, Field::Port].into_iter().enumerate() {
+        all = times(all, own.ports(field), |one, ports| {
+            one.ports[end].replace(ports).is_none()
+        })?;
+    }
+    all = times(all, own.bytes(Field::Dscp), |one, dscp| {
+        one.dscp.replace(dscp).is_none()
+    })?;
+    all = times(all, lans, |one, name: &str| {
+        one.lan.replace(name.into()).is_none()
+    })?;
+    times(all, Some(own.marks().collect()), |one, mark| {
+        one.mark = mark;
+        true
+    })
+}
+
+/// For `ip rule`s, of which the first to match applies.
+pub fn for_bypassing(rules: &[Rule], interfaces: &[&str]) -> Vec<Selector> {
+    let known =
+        (rules.iter().enumerate()).filter(|(index, rule)| rule.concerns_routing(&rules[*index..]));
+    let all = known.flat_map(|(_, rule)| of(rule, interfaces).unwrap_or_default());
+    [0, 1]
+        .into_iter()
+        .fold(all.collect(), without_unnamable_ports)
+}
+
+/// Settles all other ports first, so that what comes after can only be the last port, or none.
+fn without_unnamable_ports(all: Vec<Selector>, end: usize) -> Vec<Selector> {
+    let has = |selector: &Selector, port| {
+        (selector.ports[end].as_ref()).is_none_or(|own| own.contains(&port))
+    };
+    let is_namable =
+        |one: &Selector| one.ports[end].is_none() || !has(one, 0) && !has(one, LAST_PORT);
+    if all.iter().all(is_namable) {
+        return all;
+    }
+    let the_rest = Family::ALL.map(|family| Selector::of_all(family, false));
+    let mut spelled = Vec::new();
+    for mut selector in all.iter().cloned().chain(the_rest) {
+        let (first, last) = selector.ports[end]
+            .clone()
+            .map_or((0, LAST_PORT), RangeInclusive::into_inner);
+        let namable = first.max(1)..=last.min(LAST_PORT - 1);
+        selector.ports[end] = Some(namable.clone());
+        spelled.extend((!namable.is_empty()).then_some(selector));
+    }
+    for mut selector in all {
+        let (has_none, has_last) = (has(&selector, 0), has(&selector, LAST_PORT));
+        let is_left = |number: &u8| {
+            if [TCP, UDP].contains(number) {
+                has_last
+            } else {
+                has_none
+            }
+        };
+        selector.ports[end] = None;
+        match selector.protocol {
+            None if has_none && has_last => spelled.push(selector),
+            only => {
+                let numbers = only
+                    .map_or(1..=u8::MAX, |number| number..=number)
+                    .filter(is_left);
+                spelled.extend(numbers.map(|number| Selector {
+                    protocol: Some(number),
+                    ..selector.clone()
+                }));
+            }
+        }
+    }
+    spelled
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    fn for_ipv4(rules: &[&str]) -> Vec<Selector> {
+        let text: String = rules
+            .iter()
+            .map(|keys| format!("[[rule]]\nsource = '192.0.2.1'\n{keys}\n"))
+            .collect();
+        let mut all = for_bypassing(&Config::parse(&text).unwrap().rule, &["lo", "a", "b"]);
+        all.retain(|selector| selector.family == Family::V4);
+        all
+    }
+
+    #[test]
+    fn the_kernel_gets_only_the_rules_that_bear_on_a_bypass() {
+        let rules = for_ipv4(&[
+            "port = 1",
+            "port = '2-9'",
+            "port = 5\nvia = 'bypass'",
+            "port = '4-6'",
+        ]);
+        let known: Vec<_> = rules
+            .into_iter()
+            .map(|rule| (rule.ports[1].clone(), rule.bypasses))
+            .collect();
+        assert_eq!(known, [(Some(2..=9), false), (Some(5..=5), true)]);
+    }
+
+    #[test]
+    fn lists_multiply_and_the_last_port_is_what_the_others_leave() {
+        assert_eq!(
+            for_ipv4(&["via = 'bypass'\nnot_lan = 'a'\nport = [1, 3, 5]"]).len(),
+            6
+        );
+        let rules = for_ipv4(&["via = 'bypass'\nport = '65000-65535'"]).into_iter();
+        let known: Vec<_> = rules
+            .map(|rule| (rule.ports[1].clone(), rule.protocol, rule.bypasses))
+            .collect();
+        let settled = [
+            (Some(65_000..=65_534), None, true),
+            (Some(1..=65_534), None, false),
+        ];
+        assert_eq!(
+            known,
+            [settled, [(None, Some(TCP), true), (None, Some(UDP), true)]].concat()
+        );
+    }
+}
