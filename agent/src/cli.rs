@@ -178,7 +178,6 @@ fn execute(command: Command, folders: &Folders) -> Result<()> {
             print(&mut out, &client::explain(folders, question)?, json)?
         }
         Command::Check(options) => {
-            hub::require_absence("check")?;
             check::run(&mut out, &options, folders)?;
         }
         Command::Measure { request, json } => {

@@ -63,10 +63,13 @@ pub fn run(options: &Options, folders: &Folders) -> Result<()> {
     })
 }
 
+pub fn is_installed() -> bool {
+    Path::new("/sys/class/net").join(DEVICE).exists()
+}
+
 /// For the commands that work without asking an agent.
 pub fn require_absence(command: &str) -> Result<()> {
-    let is_hub = Path::new("/sys/class/net").join(DEVICE).exists();
-    ensure!(!is_hub, only_for_routers(command));
+    ensure!(!is_installed(), only_for_routers(command));
     Ok(())
 }
 

@@ -30,6 +30,11 @@ pub enum Reason {
     StreamOpening,
     DeviceError,
     SocketError,
+    NotForwarded,
+    FlowLimit,
+    RateLimit,
+    /// Its peer already had too many packets waiting for a thread of the hub.
+    PeerBacklog,
 }
 
 #[derive(Clone, Default)]

@@ -6,12 +6,16 @@
 //! 1. `router` or `hub` sets up the subtunnels, and keeps a `peer` for the other end.
 //! 2. A packet waits in its flow's `queue`, in that peer's `session`.
 //! 3. `schedule` picks a `member` link for it.
-//! 4. `transport` sends it as a `frame` in a QUIC datagram, and `reassembly` restores it.
+//! 4. `transport` sends it as a `frame` in a QUIC datagram, and `reassembly` and `reorder` restore it.
 //!
 //! In proxy mode, `proxy` terminates the LAN's TCP connections, whose bytes travel as `streams`.
+//! `forwards` lets callers in through the hub, and `failover` chooses among several hubs.
 
+mod bucket;
 mod class;
 mod drops;
+mod failover;
+mod forwards;
 mod frame;
 mod hub;
 mod io;
@@ -22,6 +26,7 @@ mod peer;
 mod proxy;
 mod queue;
 mod reassembly;
+mod reorder;
 mod report;
 mod router;
 mod schedule;
@@ -34,8 +39,9 @@ mod trains;
 mod transport;
 
 pub use class::Class;
-pub use hub::HubPolicy;
-pub use io::{Device, Hub, Router, TERMINATOR_COMMAND, make_terminator, measure};
+pub use frame::check_datagram;
+pub use hub::{HubPolicy, PeerPolicy, forward_address};
+pub use io::{Device, Hub, Listeners, Router, TERMINATOR_COMMAND, make_terminator, measure};
 pub use keys::{NotAKey, PrivateKey, PublicKey};
 pub use report::*;
 pub use schedule::Scheduler;

@@ -29,6 +29,15 @@ pub enum End {
     Destination,
 }
 
+impl End {
+    fn opposite(self) -> Self {
+        match self {
+            Self::Source => Self::Destination,
+            Self::Destination => Self::Source,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FlowKey {
     pub source: IpAddr,
@@ -141,6 +150,11 @@ impl Header {
         bytes_at::<TCP_HEADER>(packet, at).map(|header| header[13])
     }
 
+    pub fn is_syn(&self, packet: &[u8]) -> bool {
+        self.tcp_flags(packet)
+            .is_some_and(|flags| flags & (SYN | ACK | RST) == SYN)
+    }
+
     /// Where the checksum is that covers the addresses and ports, if there is one.
     fn transport_checksum(&self, packet: &[u8]) -> Option<usize> {
         let at = self.transport?;
@@ -204,10 +218,7 @@ impl Header {
         if self.quoted_offset(packet).is_none() {
             return Some(());
         }
-        let opposite = match end {
-            End::Source => End::Destination,
-            End::Destination => End::Source,
-        };
+        let opposite = end.opposite();
         let new = replacement(self.quoted(packet)?.address(opposite))?;
         self.rewrite_quoted(packet, |quoted, bytes| {
             quoted.set_address(bytes, opposite, new)
@@ -230,6 +241,43 @@ impl Header {
         change(quoted, &mut packet[start..]);
         update_checksum(packet, start - ICMP_HEADER + 2, before, sum(packet, &range));
         Some(())
+    }
+
+    /// The flow that it belongs to, with the ports even of a first fragment. An ICMP error counts as a packet of
+    /// the flow that it answers. A later fragment does not say.
+    pub fn subject(&self, packet: &[u8]) -> Option<FlowKey> {
+        let at = self.transport?;
+        match (self.quoted(packet), self.flow.protocol) {
+            (Some(quoted), _) => Some(quoted.flow.reversed()),
+            (None, TCP | UDP) => Some(FlowKey {
+                ports: (word(packet, at)?, word(packet, at + 2)?),
+                ..self.flow
+            }),
+            (None, _) => Some(self.flow),
+        }
+    }
+
+    /// Replaces the address and the port at one end of its [`Header::subject`].
+    pub fn redirect(&self, packet: &mut [u8], end: End, new: SocketAddr) -> Option<()> {
+        self.set_endpoint(packet, end, new);
+        match self.quoted_offset(packet) {
+            Some(_) => self.rewrite_quoted(packet, |quoted, bytes| {
+                quoted.set_endpoint(bytes, end.opposite(), new)
+            }),
+            None => Some(()),
+        }
+    }
+
+    fn set_endpoint(&self, packet: &mut [u8], end: End, new: SocketAddr) {
+        self.set_address(packet, end, new.ip());
+        let at = self
+            .transport
+            .map(|at| at + 2 * usize::from(end == End::Destination));
+        if let Some(at) =
+            at.filter(|at| matches!(self.flow.protocol, TCP | UDP) && at + 2 <= packet.len())
+        {
+            self.overwrite(packet, at, &new.port().to_be_bytes());
+        }
     }
 
     /// Moves a packet that has ports to another flow of its family.

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use crate::bucket::Bucket;
 use crate::class::Class;
 use crate::drops::{Drops, Reason};
-use crate::frame::{Frame, PACKET_OVERHEAD};
+use crate::frame::{Fragment, Frame, Offer, PACKET_OVERHEAD, STRIPE_OVERHEAD};
 use crate::keys::PublicKey;
 use crate::member::Member;
 use crate::packet::{Header, SYN};
@@ -18,6 +19,8 @@ use crate::transport::UdpSink;
 const HOUSEKEEPING: Duration = Duration::from_millis(250);
 /// By then QUIC's probes have backed off, so a new connection notices the link's return sooner.
 const LONGEST_SILENCE: Duration = Duration::from_secs(3);
+/// While a rate limit holds packets back.
+const PACING: Duration = Duration::from_millis(2);
 /// A session outlasts a loss of all links for this long.
 pub const SESSION_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -27,6 +30,10 @@ pub struct Peer {
     pub session: Session,
     pub config: Option<(Mode, Scheduler)>,
     pub families: Families,
+    /// The hub's, at either end.
+    pub offer: Offer,
+    pub wants_forwards: bool,
+    pub rate_limit: Option<Bucket>,
     pub drops: Drops,
     pub random: fastrand::Rng,
     pub last_worked: Option<Instant>,
@@ -45,6 +52,9 @@ impl Peer {
             session: Session::new(now, Scheduler::Htmt, &mut random),
             config: None,
             families: Families::default(),
+            offer: Offer::default(),
+            wants_forwards: false,
+            rate_limit: None,
             drops: Drops::default(),
             random,
             last_worked: None,
@@ -59,7 +69,7 @@ impl Peer {
         for member in &mut self.members {
             member.close(now, reason, udp);
         }
-        let packets = self.session.buffers.queues.packets();
+        let packets = self.session.buffers.queues.packets() + self.session.reorder.packets();
         self.drops.add(Reason::SessionEnded, packets);
         let scheduler = self.config.map_or(Scheduler::Htmt, |config| config.1);
         let next = Session::new(now, scheduler, &mut self.random);
@@ -111,9 +121,19 @@ impl Peer {
         if (header.tcp_flags(packet)).is_some_and(|flags| flags & SYN != 0) {
             let subtunnels = self.members.iter().filter_map(|one| one.subtunnel.as_ref());
             if let Some(room) = subtunnels.map(|one| one.expected_room(now)).min() {
-                header.clamp_mss(packet, room - PACKET_OVERHEAD);
+                header.clamp_mss(
+                    packet,
+                    room - PACKET_OVERHEAD - usize::from(self.stripes()) * STRIPE_OVERHEAD,
+                );
             }
         }
+    }
+
+    fn stripes(&self) -> bool {
+        self.offer.stripes
+            && self
+                .config
+                .is_some_and(|config| config.1 == Scheduler::Stripe)
     }
 
     /// The next frame that has arrived on a member link.
@@ -128,18 +148,34 @@ impl Peer {
         }
     }
 
-    /// Handles the frames that router and hub treat alike. Returns a packet once it is complete.
-    pub fn accept(&mut self, now: Instant, frame: Frame) -> Option<(Header, Vec<u8>)> {
+    /// The next packet that is complete, and whose turn in its flow it is.
+    pub fn next_packet(&mut self) -> Option<(Header, Vec<u8>)> {
+        self.session.reorder.ready.pop_front()
+    }
+
+    fn accept_fragment(&mut self, now: Instant, fragment: Fragment) {
+        let (number, follows) = (fragment.packet, fragment.follows);
+        let Some(mut packet) = self.session.reassembly.add(fragment, &mut self.drops) else {
+            return;
+        };
+        let Some(header) = Header::of(&packet) else {
+            return self.drops.count(Reason::MalformedPacket);
+        };
+        self.clamp_mss(now, &header, &mut packet);
+        let previous =
+            (follows.filter(|back| *back > 0)).map(|back| number.wrapping_sub(back.into()));
+        let previous =
+            previous.map(|previous| (previous, self.session.reassembly.has_finished(previous)));
+        self.session
+            .reorder
+            .add(now, number, previous, (header, packet));
+    }
+
+    /// Handles the frames that router and hub treat alike.
+    pub fn accept(&mut self, now: Instant, frame: Frame) {
         match frame {
             Frame::Padding(_) => {}
-            Frame::Packet(fragment) => {
-                let mut packet = self.session.reassembly.add(fragment, &mut self.drops)?;
-                if let Some(header) = Header::of(&packet) {
-                    self.clamp_mss(now, &header, &mut packet);
-                    return Some((header, packet));
-                }
-                self.drops.count(Reason::MalformedPacket);
-            }
+            Frame::Packet(fragment) => self.accept_fragment(now, fragment),
             Frame::Stream(stream, message) => {
                 if self.streams().take(stream, message).is_none() {
                     self.drops.count(Reason::UnexpectedFrame);
@@ -147,7 +183,6 @@ impl Peer {
             }
             _ => self.drops.count(Reason::UnexpectedFrame),
         }
-        None
     }
 
     pub fn streams(&mut self) -> &mut Streams {
@@ -170,8 +205,14 @@ impl Peer {
             self.session.expire(now, &mut self.drops);
             self.members.iter_mut().for_each(|one| one.record(now));
         }
-        let scheduled = self.dispatch(now);
-        self.due = scheduled.map_or(self.next_housekeeping, |at| at.min(self.next_housekeeping));
+        let timers = [
+            self.dispatch_within_limit(now),
+            self.session.reorder.expire(now),
+        ];
+        self.due = timers
+            .into_iter()
+            .flatten()
+            .fold(self.next_housekeeping, Instant::min);
         for subtunnel in (self.members.iter_mut()).filter_map(|member| member.subtunnel.as_mut()) {
             subtunnel.transmit(now, udp);
             self.due = subtunnel.due().map_or(self.due, |due| due.min(self.due));
@@ -193,12 +234,36 @@ impl Peer {
         }
     }
 
-    fn dispatch(&mut self, now: Instant) -> Option<Instant> {
+    /// What the limit holds back waits in the flows' queues, as it does for a full link.
+    fn dispatch_within_limit(&mut self, now: Instant) -> Option<Instant> {
+        let queued = |members: &[Member]| {
+            members
+                .iter()
+                .filter_map(Member::path)
+                .map(|path| path.queued)
+                .sum::<u64>()
+        };
+        let Some(mut bucket) = self.rate_limit.take() else {
+            return self.dispatch(now, u64::MAX);
+        };
+        let before = queued(&self.members);
+        let due = self.dispatch(now, bucket.available(now) as u64);
+        bucket.take(queued(&self.members).saturating_sub(before));
+        let is_short = bucket.available(now) < bucket.burst() / 2.0;
+        self.rate_limit = Some(bucket);
+        if is_short { Some(now + PACING) } else { due }
+    }
+
+    /// Each path may take `allowance` bytes.
+    fn dispatch(&mut self, now: Instant, allowance: u64) -> Option<Instant> {
         let rank = self.rank_in_use();
         if rank.is_some() {
             self.last_worked = Some(now);
         }
-        let mut active = ActivePaths::default();
+        let mut active = ActivePaths {
+            can_stripe: self.stripes(),
+            ..ActivePaths::default()
+        };
         for member in &mut self.members {
             let path = member.path();
             let Some(subtunnel) = &mut member.subtunnel else {
@@ -211,7 +276,12 @@ impl Peer {
             self.session.reinject(now, subtunnel.tracker.take_unacked());
             let is_standby = rank.is_some_and(|rank| member.rank > rank);
             subtunnel.liveness.is_standby = is_standby;
-            if let Some(path) = path.filter(|_| !is_standby && !subtunnel.liveness.is_stalled()) {
+            if let Some(mut path) = path.filter(|_| !is_standby && !subtunnel.liveness.is_stalled())
+            {
+                path.in_flight = (path.in_flight).max(
+                    path.window
+                        .saturating_sub(path.queued.saturating_add(allowance)),
+                );
                 active.paths.push(path);
                 active.subtunnels.push(subtunnel);
             }
@@ -225,13 +295,19 @@ impl Peer {
             public_key: self.key,
             up: rank.is_some(),
             mode: self.config.map(|config| config.0),
-            scheduler: self.config.map(|config| config.1),
+            scheduler: self.config.map(|config| match config.1 {
+                Scheduler::Stripe if rank.is_some() && !self.stripes() => Scheduler::Htmt,
+                scheduler => scheduler,
+            }),
             families: self.families,
             sessions: self.sessions,
             queued_bytes: self.session.buffers.queues.bytes() as u64,
             proxy: self.session.buffers.streams.report(),
             subtunnels: (self.members.iter().map(|member| member.report(now, rank))).collect(),
             drops: self.drops.by_name(),
+            takes_new_flows: false,
+            forwards: Vec::new(),
+            backups: Vec::new(),
         }
     }
 }

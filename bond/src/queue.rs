@@ -9,6 +9,7 @@ use foldhash::fast::FixedState;
 
 use crate::drops::{Drops, Reason};
 use crate::packet::FlowKey;
+use crate::reassembly::DUPLICATE_WINDOW;
 use crate::schedule::{FlowId, FlowMap};
 
 pub const MAX_QUEUED_BYTES: usize = 4 << 20;
@@ -30,6 +31,8 @@ struct FlowQueue {
     /// While there is a standing queue: when to drop next, and how many drops there have been.
     next_drop: Option<Instant>,
     drop_count: u32,
+    /// The number of its latest packet, if that was striped.
+    last_striped: Option<u32>,
 }
 
 pub struct Queues {
@@ -100,6 +103,7 @@ impl Queues {
             last_arrival: now,
             next_drop: None,
             drop_count: 0,
+            last_striped: None,
         });
         flow.cost += packet.len() + PACKET_COST;
         self.cost += packet.len() + PACKET_COST;
@@ -130,6 +134,18 @@ impl Queues {
         let packet = flow.next(now, drops);
         self.cost -= before - flow.cost;
         packet
+    }
+
+    /// Notes whether the flow's packet of this number is striped, and returns what it follows if so.
+    pub fn chain(&mut self, id: FlowId, number: u32, is_striped: bool) -> Option<u16> {
+        let last = &mut self.flows.get_mut(&id)?.last_striped;
+        let back = std::mem::replace(last, is_striped.then_some(number))
+            .map(|last| number.wrapping_sub(last));
+        // The other end remembers no further back, and a packet that old has long arrived.
+        is_striped.then(|| {
+            back.filter(|back| (*back as usize) < DUPLICATE_WINDOW / 2)
+                .unwrap_or(0) as u16
+        })
     }
 
     pub fn expire(&mut self, now: Instant, drops: &mut Drops) {

@@ -10,7 +10,7 @@ use crate::drops::{Drops, Reason};
 use crate::frame::Fragment;
 
 /// A duplicate is recognised if fewer packets than this have arrived since the original.
-const DUPLICATE_WINDOW: usize = 1 << 14;
+pub const DUPLICATE_WINDOW: usize = 1 << 14;
 const MAX_UNFINISHED: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 /// More fragments than an honest peer cuts a packet into.
 const MAX_GAPS: usize = 32;
@@ -44,6 +44,10 @@ impl Reassembly {
         self.finished[index] = number;
         self.unfinished.pop(&number);
         Some(packet)
+    }
+
+    pub fn has_finished(&self, number: u32) -> bool {
+        self.finished.get(number as usize % DUPLICATE_WINDOW) == Some(&number)
     }
 
     fn complete(&mut self, fragment: Fragment, drops: &mut Drops) -> Option<Vec<u8>> {

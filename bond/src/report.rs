@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::keys::PublicKey;
 use crate::schedule::Scheduler;
-use crate::settings::{Families, Mode};
+use crate::settings::{Families, Mode, Transport};
 
 /// One end's view of what it shares with another. Its counters last as long as that end runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,6 +29,29 @@ pub struct BondReport {
     pub subtunnels: Vec<SubtunnelReport>,
     /// Packets, by reason.
     pub drops: BTreeMap<String, u64>,
+    /// These three are only on a router. An older agent has none.
+    #[serde(default)]
+    pub takes_new_flows: bool,
+    #[serde(default)]
+    pub forwards: Vec<ForwardReport>,
+    #[serde(default)]
+    pub backups: Vec<BondReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ForwardReport {
+    pub protocol: Transport,
+    pub port: u16,
+    pub to: SocketAddr,
+    /// Why it is not open.
+    pub refused: Option<String>,
+}
+
+impl BondReport {
+    /// This one, and then its backups.
+    pub fn each_hub(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.backups)
+    }
 }
 
 /// All zero in tunnel mode.

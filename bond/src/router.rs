@@ -9,12 +9,14 @@ use lru::LruCache;
 
 use crate::class::Class;
 use crate::drops::Reason;
+use crate::forwards::Forwards;
 use crate::frame::{Frame, HOSTS_PER_FRAME, Hello, Message, Welcome};
 use crate::member::Member;
 use crate::packet::Header;
 use crate::peer::Peer;
+use crate::report::BondReport;
 use crate::schedule::Scheduler;
-use crate::settings::{Families, Link, Mode, Reachability, RouterSettings};
+use crate::settings::{Families, Link, Mode, RouterSettings};
 use crate::transport::{Client, Subtunnel, UdpPacket, UdpSink};
 
 /// How long to wait for the hub's first packet, and for the whole handshake.
@@ -46,6 +48,7 @@ struct LinkState {
 
 pub struct RouterCore {
     pub peer: Peer,
+    pub forwards: Forwards,
     client: Client,
     config: (Mode, Scheduler),
     hub: Vec<SocketAddr>,
@@ -69,6 +72,7 @@ impl RouterCore {
         peer.restart(now, "", udp);
         Ok(Self {
             peer,
+            forwards: Forwards::new(settings.forwards.clone()),
             client: Client::new(&settings.key, settings.hub_key)?,
             config,
             hub: Vec::new(),
@@ -167,10 +171,24 @@ impl RouterCore {
                 Frame::Stream(_, Message::Open { .. }) => {
                     self.peer.drops.count(Reason::UnexpectedFrame);
                 }
-                frame => {
-                    let accepted = self.peer.accept(now, frame);
-                    self.delivered.extend(accepted.map(|(_, packet)| packet));
-                }
+                frame => self.peer.accept(now, frame),
+            }
+        }
+        self.deliver(now);
+    }
+
+    fn deliver(&mut self, now: Instant) {
+        while let Some((header, mut packet)) = self.peer.next_packet() {
+            let is_a_callers = header.flow.destination.is_unspecified();
+            if is_a_callers
+                && self
+                    .forwards
+                    .admit(now, &self.peer, &header, &mut packet)
+                    .is_none()
+            {
+                self.peer.drops.count(Reason::NotForwarded);
+            } else {
+                self.delivered.push(packet);
             }
         }
     }
@@ -192,7 +210,7 @@ impl RouterCore {
             }
             Some(_) => {}
         }
-        self.peer.families = welcome.families;
+        (self.peer.families, self.peer.offer) = (welcome.families, welcome.offer);
         self.peer.members[index].establish();
         self.links[index].attempts = 0;
     }
@@ -205,6 +223,7 @@ impl RouterCore {
             self.keep_connected(now, index, sockets);
         }
         self.peer.tick(now, sockets);
+        self.deliver(now);
         let links = self.links.iter().zip(&self.peer.members);
         let down = links.filter(|(_, member)| member.subtunnel.is_none());
         down.fold(self.peer.due, |due, (state, _)| due.min(state.next_attempt))
@@ -235,6 +254,7 @@ impl RouterCore {
                 scheduler: self.config.1,
                 rank: member.rank,
                 link: member.link.clone(),
+                wants_forwards: !self.forwards.is_empty(),
             }));
         }
     }
@@ -264,10 +284,14 @@ impl RouterCore {
         }
     }
 
-    pub fn reachability(&self, now: Instant) -> Reachability {
-        Reachability {
-            families: self.families(now),
-            hub_addresses: self.hub.iter().map(SocketAddr::ip).collect(),
+    pub fn hub_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.hub.iter().map(SocketAddr::ip)
+    }
+
+    pub fn report(&self, now: Instant) -> BondReport {
+        BondReport {
+            forwards: self.forwards.report(&self.peer),
+            ..self.peer.report(now)
         }
     }
 }

@@ -13,6 +13,7 @@ use crate::frame::{CHUNK_OVERHEAD, Fragment, Frame, Message};
 use crate::packet::FlowKey;
 use crate::queue::{Queues, STALE};
 use crate::reassembly::Reassembly;
+use crate::reorder::Reorder;
 use crate::schedule::{Context, FlowId, Path, Schedule, Scheduler};
 use crate::settings::MAX_STREAMS;
 use crate::streams::Streams;
@@ -32,6 +33,7 @@ pub struct Session {
     pub schedule: Box<dyn Schedule>,
     pub buffers: SendBuffers,
     pub reassembly: Reassembly,
+    pub reorder: Reorder,
     /// On a hub, the flows that are not of the default class.
     pub classes: LruCache<FlowKey, Class>,
     /// Control frames bypass the scheduler.
@@ -54,6 +56,8 @@ pub struct SendBuffers {
 pub struct ActivePaths<'a> {
     pub paths: Vec<Path>,
     pub subtunnels: Vec<&'a mut Subtunnel>,
+    /// Whether their other end can put a flow back in order.
+    pub can_stripe: bool,
 }
 
 struct Dispatch<'a, 'f> {
@@ -77,6 +81,7 @@ impl Session {
                 replicas: BTreeMap::new(),
             },
             reassembly: Reassembly::default(),
+            reorder: Reorder::default(),
             classes: LruCache::sparse(MAX_CLASSED_FLOWS),
             control: VecDeque::new(),
             reinjected: VecDeque::new(),
@@ -103,11 +108,11 @@ impl Session {
         self.control.len() + self.reinjected.len() > MAX_QUEUED_FRAMES
     }
 
-    /// Queues frames for any subtunnel. A lost IP packet stays lost, as its sender must see that.
+    /// Queues frames for any subtunnel. A lost IP packet stays lost, unless it is striped.
     pub fn reinject(&mut self, now: Instant, frames: Vec<Unacked>) {
         for unacked in frames {
             match unacked {
-                Unacked::Lost(frame) if !frame.is_reliable() => {}
+                Unacked::Lost(frame) if !frame.is_reliable() && !frame.is_striped() => {}
                 Unacked::Lost(frame) | Unacked::Unconfirmed(frame) => {
                     if let Frame::Stream(stream, Message::Chunk { offset, bytes }) = &frame {
                         let last = (offset + bytes.len() as u64).saturating_sub(1);
@@ -201,7 +206,7 @@ impl SendBuffers {
         &mut self,
         now: Instant,
         flow: FlowId,
-        room: usize,
+        (room, is_striped): (usize, bool),
         drops: &mut Drops,
     ) -> Option<Frame> {
         if let FlowId::Stream(stream) = flow {
@@ -209,7 +214,11 @@ impl SendBuffers {
         }
         let packet = self.queues.pop(now, flow, drops)?;
         self.last_packet = self.last_packet.wrapping_add(1);
-        Some(Frame::Packet(Fragment::whole(self.last_packet, packet)))
+        let follows = self.queues.chain(flow, self.last_packet, is_striped);
+        Some(Frame::Packet(Fragment {
+            follows,
+            ..Fragment::whole(self.last_packet, packet)
+        }))
     }
 }
 
@@ -225,9 +234,16 @@ impl Context for Dispatch<'_, '_> {
         }
     }
 
-    fn send(&mut self, flow: FlowId, class: Class, path: usize) -> usize {
+    fn can_stripe(&self) -> bool {
+        self.active.can_stripe
+    }
+
+    fn send(&mut self, flow: FlowId, class: Class, path: usize, is_striped: bool) -> usize {
         let room = self.active.subtunnels[path].room();
-        let Some(frame) = self.buffers.next(self.now, flow, room, self.drops) else {
+        let Some(frame) = self
+            .buffers
+            .next(self.now, flow, (room, is_striped), self.drops)
+        else {
             return 0;
         };
         let size = frame.size();

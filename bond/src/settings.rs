@@ -10,6 +10,9 @@ use crate::schedule::Scheduler;
 /// The MTU of the TUN devices. A packet that is too large for a subtunnel travels in fragments.
 pub const DEVICE_MTU: u32 = 9000;
 pub const MAX_PEERS: usize = 1024;
+pub const MAX_BACKUPS: usize = 3;
+/// Of one peer. They all fit the smallest datagram.
+pub const MAX_PORT_RANGES: usize = 128;
 /// The most TCP connections that one session carries in proxy mode.
 pub const MAX_STREAMS: usize = 16_384;
 
@@ -45,6 +48,16 @@ pub struct Families {
     pub ipv6: bool,
 }
 
+impl Families {
+    pub fn has(self, address: IpAddr) -> bool {
+        if address.is_ipv4() {
+            self.ipv4
+        } else {
+            self.ipv6
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct RouterSettings {
     /// Each is an address or a name, with a port.
@@ -54,6 +67,41 @@ pub struct RouterSettings {
     pub mode: Mode,
     /// The hub uses it too, for what it sends to this router.
     pub scheduler: Scheduler,
+    /// Further hubs, in order, each with its addresses and its key.
+    pub backups: Vec<(Vec<String>, PublicKey)>,
+    pub forwards: Vec<Forward>,
+}
+
+impl RouterSettings {
+    /// These settings for each hub alone.
+    pub fn each_hub(&self) -> impl Iterator<Item = Self> {
+        let hubs = [(self.hub.clone(), self.hub_key)]
+            .into_iter()
+            .chain(self.backups.clone());
+        hubs.map(|(hub, hub_key)| Self {
+            hub,
+            hub_key,
+            backups: Vec::new(),
+            ..self.clone()
+        })
+    }
+}
+
+/// A port of the hub that leads to a LAN host, for callers of that host's family.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Forward {
+    pub protocol: Transport,
+    pub port: u16,
+    pub to: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[repr(u8)]
+pub enum Transport {
+    Tcp = 6,
+    Udp = 17,
 }
 
 /// A link that may have a subtunnel.

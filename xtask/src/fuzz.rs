@@ -1,4 +1,4 @@
-//! `cargo xtask fuzz`: runs libFuzzer on the datapath's parsers and on the nftables decoder.
+//! `cargo xtask fuzz`: runs libFuzzer on the datapath's parsers, the nftables decoder and the bond's frames.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -24,6 +24,7 @@ pub struct Options {
 enum Target {
     Packets,
     Nftables,
+    Frames,
 }
 
 /// What `clang -fsanitize=fuzzer` does to C, in words that stable Rust takes.
@@ -32,10 +33,11 @@ const RUST_INSTRUMENTATION: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitize
     -Cllvm-args=-sanitizer-coverage-trace-compares";
 
 /// The rest are hardly run, and would only take long to optimise.
-const BUSY_CRATES: [&str; 5] = [
+const BUSY_CRATES: [&str; 6] = [
     "netlink-packet-core",
     "netlink-packet-netfilter",
     "rangemap",
+    "synrace-bond",
     "synrace-fuzz",
     "synrace-linux",
 ];
@@ -49,7 +51,12 @@ pub fn run(options: &Options, yes: bool) -> Result<()> {
             Target::Nftables => (
                 "nftables",
                 &["agent/linux/src/ruleset/", "agent/linux/src/nftables/"],
-                build_nftables,
+                build_rust,
+            ),
+            Target::Frames => (
+                "frames",
+                &["bond/src/frame/", "bond/src/packet.rs"],
+                build_rust,
             ),
         };
         let folder = target_folder()?.join("fuzz").join(name);
@@ -80,7 +87,8 @@ fn build_packets(folder: &Path) -> Result<()> {
     )
 }
 
-fn build_nftables(folder: &Path) -> Result<()> {
+fn build_rust(folder: &Path) -> Result<()> {
+    let builds = folder.with_file_name("rust");
     // With a target named, the flags do not reach build scripts, which have no libFuzzer to link to.
     let triple = output(Command::new("rustc").args(["--print", "host-tuple"]))?;
     let optimise = |name| format!("--config=profile.dev.package.{name}.opt-level=1");
@@ -89,12 +97,12 @@ fn build_nftables(folder: &Path) -> Result<()> {
             .args(["--package=synrace-fuzz", "--crate-type=staticlib"])
             .args(BUSY_CRATES.map(optimise))
             .args(["--target", &triple, "--target-dir"])
-            .arg(folder),
+            .arg(&builds),
     )?;
     system::run(
         Command::new("clang")
             .args(["-fsanitize=fuzzer", "-Wl,--gc-sections"])
-            .arg(folder.join(triple).join("debug/libsynrace_fuzz.a"))
+            .arg(builds.join(triple).join("debug/libsynrace_fuzz.a"))
             .arg("-o")
             .arg(folder.join("fuzzer")),
     )
@@ -104,6 +112,7 @@ fn build_nftables(folder: &Path) -> Result<()> {
 fn fuzz(folder: &Path, seconds: u32) -> Result<String> {
     let path = folder.join("log");
     let status = (Command::new(folder.join("fuzzer")).current_dir(folder))
+        .env("SYNRACE_FUZZ", folder.file_name().unwrap_or_default())
         .args(["corpus", "-max_len=512", "-timeout=20", "-print_coverage=1"])
         .args(["-print_funcs=0", &format!("-max_total_time={seconds}")])
         .stderr(File::create(&path)?)

@@ -83,8 +83,8 @@ fn perform(task: Task, yes: bool) -> Result<()> {
             run_in_lab("synrace-lab", &[])
         }
         Task::Bench { arguments } => {
-            use packages::{BUILD, LAB, RIVALS, TESTS};
-            prepare(&[BUILD, LAB, TESTS, RIVALS], yes)?;
+            use packages::{BUILD, LAB, RIVALS, TESTS, UDP_PEERS};
+            prepare(&[BUILD, LAB, TESTS, RIVALS, UDP_PEERS], yes)?;
             run_in_lab("synrace-bench", &arguments)
         }
         Task::Experiment { arguments } => {

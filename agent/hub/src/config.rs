@@ -1,20 +1,27 @@
 //! The hub's configuration file.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use serde::Deserialize;
-use synrace_bond::{HubSettings, MAX_PEERS, PrivateKey, PublicKey};
+use synrace_bond::{HubSettings, MAX_PEERS, MAX_PORT_RANGES, PeerPolicy, PrivateKey, PublicKey};
+use synrace_core::config::Ports;
 
 use crate::device::DEVICE;
 
 const MAX_NAME_BYTES: usize = 64;
+const DEFAULT_MAX_FLOWS: usize = 50_000;
+/// In bits a second. Under this, acknowledgements and keepalives would not fit.
+const LEAST_RATE: u64 = 100_000;
 
 pub struct Config {
     pub settings: HubSettings,
     pub peers: Vec<Peer>,
     pub metrics: Option<SocketAddr>,
+    pub key_file: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -39,6 +46,36 @@ struct Section {
 pub struct Peer {
     pub public_key: PublicKey,
     pub name: Option<String>,
+    #[serde(default)]
+    pub ports: Vec<Ports>,
+    max_flows: Option<usize>,
+    max_rate: Option<Rate>,
+}
+
+/// In bits a second.
+#[derive(Deserialize)]
+#[serde(try_from = "toml::Value")]
+struct Rate(u64);
+
+impl TryFrom<toml::Value> for Rate {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        let read = |text: &str| {
+            let text = text.trim().to_lowercase();
+            let count = ["bit/s", "bit", "bps"]
+                .iter()
+                .find_map(|unit| text.strip_suffix(unit))?;
+            // Its prefixes are those of sizes.
+            format!("{count}b").parse::<ByteSize>().ok()
+        };
+        let bits = value
+            .as_str()
+            .and_then(read)
+            .filter(|bits| bits.0 >= LEAST_RATE);
+        (bits.map(|bits| Self(bits.0)))
+            .ok_or("max_rate is a rate of 100 kbit/s or more, such as \"200 Mbit/s\"")
+    }
 }
 
 impl File {
@@ -58,6 +95,7 @@ impl File {
             },
             peers: hub.peer,
             metrics,
+            key_file: hub.key_file,
         })
     }
 }
@@ -79,14 +117,52 @@ impl Section {
             "{count} peers are too many; give at most {MAX_PEERS}"
         );
         for (index, peer) in self.peer.iter().enumerate() {
-            (peer.validate(own_key, &self.peer[..index]))
-                .with_context(|| format!("peer {}", index + 1))?;
+            (peer
+                .validate(own_key, &self.peer[..index])
+                .and_then(|()| peer.validate_ports(self.listen.port(), &self.peer[..index])))
+            .with_context(|| format!("peer {}", index + 1))?;
         }
         Ok(())
     }
 }
 
 impl Peer {
+    pub fn policy(&self) -> PeerPolicy {
+        PeerPolicy {
+            key: self.public_key,
+            ports: self.ports.iter().map(|ports| ports.0.clone()).collect(),
+            max_flows: self.max_flows.unwrap_or(DEFAULT_MAX_FLOWS),
+            bytes_per_second: self.max_rate.as_ref().map(|bits| bits.0 / 8),
+        }
+    }
+
+    fn validate_ports(&self, listen: u16, earlier: &[Peer]) -> Result<()> {
+        ensure!(
+            self.ports.len() <= MAX_PORT_RANGES,
+            "it has more than {MAX_PORT_RANGES} `ports`; join some into ranges"
+        );
+        for Ports(own) in &self.ports {
+            ensure!(
+                !own.contains(&listen),
+                "port {listen} is the hub's own; take it out of `ports`"
+            );
+            let shared = |other: &RangeInclusive<u16>| {
+                Some(*own.start().max(other.start()))
+                    .filter(|port| own.contains(port) && other.contains(port))
+            };
+            let taken = earlier
+                .iter()
+                .flat_map(|peer| &peer.ports)
+                .find_map(|other| shared(&other.0));
+            ensure!(
+                taken.is_none(),
+                "an earlier peer has port {}; give it to one of them",
+                taken.unwrap_or_default()
+            );
+        }
+        Ok(())
+    }
+
     fn validate(&self, own_key: PublicKey, earlier: &[Peer]) -> Result<()> {
         ensure!(
             self.public_key != own_key,

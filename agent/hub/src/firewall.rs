@@ -1,14 +1,16 @@
 //! The hub's nftables table. Peers' traffic may leave by the egress, masqueraded, and only its
-//! replies may come back.
+//! replies and the callers of their ports may come back.
 
 use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 
 use ipnet::{IpNet, Ipv4Net};
-use synrace_bond::HubSettings;
+use itertools::iproduct;
+use synrace_bond::forward_address;
 use synrace_linux::nftables::{Chain, ESTABLISHED, Hook, NEW, RELATED, Rule};
 use synrace_net::{Family, TCP, UDP};
 
+use crate::config::Config;
 use crate::device::{DEVICE, nat_pool};
 use crate::forwarding::Opening;
 
@@ -17,6 +19,8 @@ pub const TABLE: &str = "synrace_hub";
 const FILTER_PRIORITY: i32 = 0;
 /// Ahead of `srcnat`, so that a rule of the user's can neither miss nor shadow it.
 const NAT_PRIORITY: i32 = 90;
+/// After `dstnat`, so that the server's own port forwards go first.
+const DNAT_PRIORITY: i32 = -90;
 
 /// IPv4 would forward these, and a cloud's metadata service is among them.
 const LINK_LOCAL: IpNet = IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16));
@@ -31,7 +35,36 @@ fn masquerade_ports(listen: u16) -> RangeInclusive<u16> {
     }
 }
 
-pub fn chains(settings: &HubSettings, openings: &[Opening]) -> Vec<Chain> {
+/// Sends the callers of each peer's ports into the device.
+fn port_forwards(config: &Config) -> Vec<Rule> {
+    let mut rules = Vec::new();
+    for (peer, family) in iproduct!(
+        config.peers.iter().filter(|peer| !peer.ports.is_empty()),
+        Family::ALL
+    ) {
+        let address = forward_address(
+            &config.settings.key,
+            peer.public_key,
+            nat_pool(family).addr(),
+        );
+        for (ports, protocol) in iproduct!(&peer.ports, [TCP, UDP]) {
+            let callers = Rule::default()
+                .entering_by(&config.settings.egress)
+                .family(family);
+            rules.push(
+                callers
+                    .protocol(protocol)
+                    .to_ports(&ports.0)
+                    .for_this_host()
+                    .dnat_to(address),
+            );
+        }
+    }
+    rules
+}
+
+pub fn chains(config: &Config, openings: &[Opening]) -> Vec<Chain> {
+    let (settings, port_forwards) = (&config.settings, port_forwards(config));
     let egress = &settings.egress;
     let from_peers = || Rule::default().entering_by(DEVICE);
     let to_peers = || Rule::default().leaving_by(DEVICE);
@@ -45,6 +78,9 @@ pub fn chains(settings: &HubSettings, openings: &[Opening]) -> Vec<Chain> {
     }
     forward.push(from_peers().leaving_by(egress).drop("untracked"));
     forward.push(from_peers().drop("not_onward"));
+    forward.extend(
+        (!port_forwards.is_empty()).then(|| to_peers().entering_by(egress).after_dnat().accept()),
+    );
     forward.extend(Rule::only_replies(to_peers));
     forward.extend(openings.iter().map(|opening| {
         let through = match opening {
@@ -72,27 +108,22 @@ pub fn chains(settings: &HubSettings, openings: &[Opening]) -> Vec<Chain> {
     };
     let input = vec![from_peers().drop("not_onward")];
     let output = Rule::only_replies(to_peers).into();
-    vec![
+    let nat = |name, hook, priority, rules| Chain {
+        name,
+        kind: "nat",
+        hook,
+        priority,
+        rules,
+    };
+    let mut chains = vec![
         filter("input", Hook::LocalIn, input),
         filter("forward", Hook::Forward, forward),
         filter("output", Hook::LocalOut, output),
-        Chain {
-            name: "postrouting",
-            kind: "nat",
-            hook: Hook::PostRouting,
-            priority: NAT_PRIORITY,
-            rules: translations,
-        },
-    ]
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn peers_get_many_high_ports_and_never_the_hubs() {
-        for listen in 1..=u16::MAX {
-            let ports = super::masquerade_ports(listen);
-            assert!(!ports.contains(&listen) && *ports.start() >= 32_768 && ports.len() >= 16_384);
-        }
-    }
+        nat("postrouting", Hook::PostRouting, NAT_PRIORITY, translations),
+    ];
+    chains.extend(
+        (!port_forwards.is_empty())
+            .then(|| nat("prerouting", Hook::PreRouting, DNAT_PRIORITY, port_forwards)),
+    );
+    chains
 }

@@ -15,6 +15,9 @@ use crate::config::Config;
 use crate::device::{self, DEVICE};
 use crate::{firewall, forwarding, policy};
 
+/// It covers IPv6 too.
+const REUSE_PORTS: &str = "net/ipv4/tcp_tw_reuse";
+
 /// The running bond, and what it needs of the machine.
 pub struct Installation {
     /// The file that keeps the sysctls' old values.
@@ -77,7 +80,7 @@ impl Installation {
         let policy = policy::read(&mut self.netlink, &network, config)?;
         if policy != self.policy {
             // First of all, so that no failure below keeps a removed peer connected.
-            (self.bond.iter()).for_each(|bond| bond.set_policy(policy.clone()));
+            (self.bond.iter_mut()).for_each(|bond| bond.set_policy(&policy));
             self.policy = policy;
         }
         match network.interface(DEVICE) {
@@ -126,7 +129,7 @@ impl Installation {
         let missing = forwarding::missing(policy::each(self.policy.families), egress);
         // The table goes first, so that the machine is never an open router.
         let openings = forwarding::openings(record, &missing, egress)?;
-        let chains = firewall::chains(&config.settings, &openings);
+        let chains = firewall::chains(config, &openings);
         let repair = self.table.ensure(chains).or_cure(
             "cannot make the hub's nftables table",
             &[(UNSUPPORTED, "enable CONFIG_NFT_CT and CONFIG_NFT_MASQ")],
@@ -135,6 +138,15 @@ impl Installation {
             warn!("another program changed the hub's nftables table; it is back");
         }
         forwarding::turn_on(record, &missing, egress)?;
+        // Otherwise one busy server uses up the ports, and each `connect` searches through them all.
+        if sysctls::read(REUSE_PORTS).is_some_and(|value| value != 1) {
+            sysctls::change(
+                record,
+                REUSE_PORTS,
+                1,
+                "so that closed connections give their ports back in a second",
+            )?;
+        }
         for family in policy::each(self.policy.families) {
             device::ensure_route(&mut self.netlink, self.ifindex, family).with_context(|| {
                 format!("cannot route {} to {DEVICE}", device::nat_pool(family))

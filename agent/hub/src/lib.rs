@@ -9,7 +9,8 @@ mod installation;
 pub mod other_firewalls;
 mod policy;
 
-pub use config::{Config, File};
-pub use device::DEVICE;
+pub use config::{Config, File, Peer};
+pub use device::{DEVICE, nat_pool};
 pub use firewall::TABLE;
 pub use installation::{Installation, remove_all};
+pub use policy::families;

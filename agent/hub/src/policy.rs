@@ -10,18 +10,20 @@ use synrace_linux::netlink::Netlink;
 use synrace_linux::network;
 use synrace_net::{Family, Network};
 
-use crate::config::Config;
+use crate::config::{Config, Peer};
 
 pub fn read(netlink: &mut Netlink, network: &Network, config: &Config) -> io::Result<HubPolicy> {
-    let leads_out = |family| leads_out(network, &config.settings.egress, family);
     Ok(HubPolicy {
-        peers: config.peers.iter().map(|peer| peer.public_key).collect(),
-        families: Families {
-            ipv4: leads_out(Family::V4),
-            ipv6: leads_out(Family::V6),
-        },
+        peers: config.peers.iter().map(Peer::policy).collect(),
+        families: families(network, &config.settings.egress),
         own_addresses: every_address(netlink)?,
     })
+}
+
+/// Those in which the egress leads somewhere.
+pub fn families(network: &Network, egress: &str) -> Families {
+    let [ipv4, ipv6] = Family::ALL.map(|family| leads_out(network, egress, family));
+    Families { ipv4, ipv6 }
 }
 
 pub fn each(families: Families) -> impl Iterator<Item = Family> {

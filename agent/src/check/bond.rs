@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use itertools::Itertools;
 use synrace_bond::Mode;
 use synrace_common::{DNS_PORT, Family};
 use synrace_core::config::{Fallback, Rule, Via};
@@ -11,7 +12,7 @@ use synrace_core::selection::{Field, Selection};
 
 use super::finding::{Finding, Severity, failure};
 use super::router::Router;
-use crate::config::bond::Bond;
+use crate::config::bond::{Bond, Endpoints};
 
 pub fn key(bond: &Bond) -> Finding {
     match bond.settings() {
@@ -29,13 +30,16 @@ pub fn devices(router: Router, tun_node: &Path) -> Vec<Finding> {
         let text = format!("the bond needs the name {name}; rename that interface");
         Severity::Error.says(text)
     });
-    let missing = (!tun_node.exists()).then(|| {
+    taken.chain(tun(tun_node)).collect()
+}
+
+pub fn tun(tun_node: &Path) -> Option<Finding> {
+    (!tun_node.exists()).then(|| {
         Severity::Error.says(format!(
             "the bond needs {}; load the module tun, or give the container that device",
             tun_node.display()
         ))
-    });
-    taken.chain(missing).collect()
+    })
 }
 
 /// A proxy keeps its sockets in a network namespace, which the service makes inside one for users.
@@ -76,16 +80,24 @@ pub fn apparmor(bond: &Bond, proc: &Path) -> Option<Finding> {
 pub fn reachability(router: Router, bond: &Bond) -> Vec<Finding> {
     let rules = &router.config.rule;
     let mut findings = Vec::new();
-    if rules.iter().all(|rule| rule.via != Via::Bond) {
+    if rules.iter().all(|rule| rule.via != Via::Bond) && bond.forward.is_empty() {
         let text = "no rule sends anything through the bond; add one, such as:";
         let snippet = vec!["[[rule]]".into(), "via = \"bond\"".into()];
         findings.push(Severity::Warning.says(text).with(snippet));
     }
-    let families: Vec<_> = bond.addresses().map(|hub| Family::of(hub.ip())).collect();
-    if families.len() < bond.hub.0.len() {
-        findings.extend(own_dns(rules).filter(|_| families.is_empty()));
-        return findings;
+    findings.extend(bond.hubs().flat_map(|hub| ways_to(router, hub)).dedup());
+    findings
+}
+
+fn ways_to(router: Router, hub: &Endpoints) -> Vec<Finding> {
+    let families: Vec<_> = hub.addresses().map(|hub| Family::of(hub.ip())).collect();
+    if families.len() < hub.0.len() {
+        return own_dns(&router.config.rule)
+            .filter(|_| families.is_empty())
+            .into_iter()
+            .collect();
     }
+    let mut findings = Vec::new();
     for link in router.links {
         let usable = Family::ALL.map(|family| link.is_usable(family));
         if usable.contains(&true) && !families.iter().any(|family| usable[*family as usize]) {

@@ -4,6 +4,7 @@
 mod bond;
 mod finding;
 mod firewall;
+mod hub;
 mod machine;
 mod metering;
 mod policy;
@@ -27,7 +28,7 @@ use tracing::warn;
 
 use crate::config::bond::Bond;
 use crate::config::web::Web;
-use crate::config::{Options, sandbox};
+use crate::config::{self, Options, sandbox};
 use crate::datapath::hooks::Hooks;
 use crate::datapath::{features, pins};
 use crate::exemptions::{self, Exemptions};
@@ -42,7 +43,16 @@ use router::Router;
 const MAX_LOGGED: usize = 20;
 
 pub fn run(out: &mut impl Write, options: &Options, folders: &Folders) -> Result<()> {
-    let mut findings = diagnose(options, folders);
+    let mut findings = match config::hub::Options::instead_of(options.file(), options.metrics) {
+        Some(of_hub) => hub::diagnose(&of_hub),
+        None => {
+            ensure!(
+                !crate::hub::is_installed(),
+                "this is a hub; name its file, as in `synrace check --config /etc/synrace/hub.toml`"
+            );
+            diagnose(options, folders)
+        }
+    };
     findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
     for finding in &findings {
         write!(out, "{finding}")?;

@@ -5,11 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
-use synrace_bond::{Mode, PublicKey, RouterSettings, Scheduler};
+use synrace_bond::{Forward, MAX_BACKUPS, Mode, PublicKey, RouterSettings, Scheduler};
 
 use super::key_file;
 
+/// Of one hub.
 const MAX_HUBS: usize = 8;
+const MAX_FORWARDS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,6 +22,17 @@ pub struct Bond {
     #[serde(default)]
     pub mode: Mode,
     pub scheduler: Option<Scheduler>,
+    #[serde(default)]
+    pub backup: Vec<Backup>,
+    #[serde(default)]
+    pub forward: Vec<Forward>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Backup {
+    hub: Endpoints,
+    hub_key: PublicKey,
 }
 
 /// The ways to one hub. Each is an address or a name, with a port.
@@ -69,14 +82,48 @@ impl Bond {
         struct File {
             bond: Option<Bond>,
         }
-        Ok(synrace_core::config::parse::<File>(file)?.bond)
+        let bond = synrace_core::config::parse::<File>(file)?.bond;
+        bond.iter().try_for_each(Self::validate).map(|()| bond)
+    }
+
+    fn validate(&self) -> Result<()> {
+        ensure!(
+            self.backup.len() <= MAX_BACKUPS,
+            "there are too many [[bond.backup]]s; give at most {MAX_BACKUPS}"
+        );
+        ensure!(
+            self.forward.len() <= MAX_FORWARDS,
+            "there are too many [[bond.forward]]s; give at most {MAX_FORWARDS}"
+        );
+        for (index, forward) in self.forward.iter().enumerate() {
+            let (number, host) = (index + 1, forward.to.ip());
+            ensure!(
+                is_endpoint(&forward.to.to_string())
+                    && !host.is_loopback()
+                    && host == host.to_canonical(),
+                "forward {number}: `to` must be a LAN host with a port, such as \"192.168.1.2:443\""
+            );
+            let entrance =
+                |forward: &Forward| (forward.protocol, forward.port, forward.to.is_ipv4());
+            ensure!(
+                self.forward[..index]
+                    .iter()
+                    .all(|earlier| entrance(earlier) != entrance(forward)),
+                "forward {number}: an earlier one has that protocol, port and family; remove one of them"
+            );
+        }
+        Ok(())
     }
 
     /// Reads the key file, which takes the privileges that loading the configuration does not.
     pub fn settings(&self) -> Result<RouterSettings> {
         let key = key_file::read(&self.key_file)?;
         ensure!(
-            key.public() != self.hub_key,
+            self.backup
+                .iter()
+                .map(|backup| backup.hub_key)
+                .chain([self.hub_key])
+                .all(|hub_key| hub_key != key.public()),
             "hub_key is this router's own key; give the one that `synrace keygen` printed on the hub"
         );
         Ok(RouterSettings {
@@ -85,12 +132,26 @@ impl Bond {
             key,
             mode: self.mode,
             scheduler: self.scheduler.unwrap_or(self.mode.default_scheduler()),
+            backups: self
+                .backup
+                .iter()
+                .map(|backup| (backup.hub.0.clone(), backup.hub_key))
+                .collect(),
+            forwards: self.forward.clone(),
         })
     }
 
-    /// The endpoints that need no name server.
+    pub fn hubs(&self) -> impl Iterator<Item = &Endpoints> {
+        [&self.hub]
+            .into_iter()
+            .chain(self.backup.iter().map(|backup| &backup.hub))
+    }
+}
+
+impl Endpoints {
+    /// Those that need no name server.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
-        self.hub.0.iter().filter_map(|text| text.parse().ok())
+        self.0.iter().filter_map(|text| text.parse().ok())
     }
 }
 
@@ -140,6 +201,31 @@ pub mod tests {
         assert!(bond("[]", "").starts_with("line 2: hub is"));
         assert!(bond("['hub:1', 'hub']", "").starts_with("line 2: \"hub\" is not"));
         assert!(bond("'hub:1'", "scheduler = 'best'").contains("`round-robin`"));
+    }
+
+    #[test]
+    fn a_forward_names_one_host_for_each_port_and_family() {
+        let parse = |forwards: &[(&str, &str)]| {
+            let forward = |(port, to): &(_, _)| {
+                format!("[[bond.forward]]\nprotocol = 'TCP'\nport = {port}\nto = '{to}'\n")
+            };
+            let text = section("'hub:1'") + &forwards.iter().map(forward).collect::<String>();
+            Bond::parse(&text).map_or_else(|error| error.to_string(), |_| String::new())
+        };
+        assert_eq!(
+            parse(&[
+                ("1", "10.0.0.1:1"),
+                ("1", "[fd00::1]:1"),
+                ("2", "10.0.0.1:1")
+            ]),
+            ""
+        );
+        assert!(
+            parse(&[("1", "10.0.0.1:1"), ("1", "10.0.0.2:1")]).starts_with("forward 2: an earlier")
+        );
+        assert!(parse(&[("0", "10.0.0.1:1")]).contains("from 1 to 65,535"));
+        assert!(parse(&[("1", "10.0.0.1")]).contains("an address with a port"));
+        assert!(parse(&[("1", "127.0.0.1:1")]).contains("a LAN host"));
     }
 
     #[test]

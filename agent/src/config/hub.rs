@@ -1,7 +1,7 @@
 //! The hub's flags, and the reading of its files.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use synrace_core::config::{self, DEFAULT_METRICS};
@@ -9,18 +9,34 @@ use synrace_hub::{Config, File};
 
 use super::{file, key_file};
 
+const DEFAULT_FILE: &str = "/etc/synrace/hub.toml";
+
 #[derive(Clone, clap::Args)]
 #[group(id = "hub options")]
 pub struct Options {
     /// The configuration file
-    #[arg(long, value_name = "FILE", default_value = "/etc/synrace/hub.toml")]
-    config: PathBuf,
+    #[arg(long, value_name = "FILE", default_value = DEFAULT_FILE)]
+    pub config: PathBuf,
     /// Where /metrics is served [default: 127.0.0.1:9747]
     #[arg(long, value_name = "ADDR")]
     metrics: Option<SocketAddr>,
 }
 
 impl Options {
+    /// For `check`: if the router's `file` is a hub's after all, or if there is none and a hub's is there.
+    pub fn instead_of(file: Option<&Path>, metrics: Option<SocketAddr>) -> Option<Self> {
+        let config = file.unwrap_or(DEFAULT_FILE.as_ref());
+        let is_hubs = |line: &str| {
+            line.trim_start_matches(['\u{feff}', ' ', '\t', '['])
+                .strip_prefix("hub")
+                .is_some_and(|rest| rest.trim_start().starts_with([']', '.']))
+        };
+        (file::read(config).is_ok_and(|text| text.lines().any(is_hubs))).then(|| Self {
+            config: config.into(),
+            metrics,
+        })
+    }
+
     /// Also returns where to serve the metrics.
     pub fn load(&self) -> Result<(Config, SocketAddr)> {
         let config = (self.read()).with_context(|| self.config.display().to_string())?;
@@ -83,6 +99,27 @@ mod tests {
             (PEER, &twice, "peer 2: an earlier peer has that key"),
             (PEER, &PEER.repeat(MAX_PEERS + 1), "too many"),
             (PEER, "[[hub.peer]]\npublic_key = 'OWN'", "own key"),
+            (
+                "public_key",
+                "ports = '7000-8000'\npublic_key",
+                "port 7443 is the hub's own",
+            ),
+            ("public_key", "ports = [0]\npublic_key", "line 6: port is"),
+            (
+                "public_key",
+                "max_flows = 0\npublic_key",
+                "line 6: max_flows must be a whole number",
+            ),
+            (
+                "public_key",
+                "max_rate = '200 MB'\npublic_key",
+                "line 6: max_rate is",
+            ),
+            (
+                "public_key",
+                "max_rate = 200\npublic_key",
+                "line 6: max_rate is",
+            ),
             ("public_key", "name = ''\npublic_key", "empty or too long"),
         ] {
             let error = load(|text| text.replace(old, new)).err().unwrap();

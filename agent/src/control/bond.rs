@@ -7,8 +7,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use synrace_bond::{BondReport, Class, Families, Reachability, Router, RouterSettings};
-use synrace_common::{BOND_CLASSES, Family, Site};
+use synrace_bond::{
+    BondReport, Class, Families, Forward, Listeners, Reachability, Router, RouterSettings,
+};
+use synrace_common::{ArrivalKey, BOND_CLASSES, BondedFlow, Family, FlowState, Site};
 use synrace_core::config::Rule;
 use synrace_core::expiry::is_live_in_bond;
 use synrace_core::names::BOND_DEVICES;
@@ -24,7 +26,8 @@ use tracing::info;
 
 use crate::bond_links::links_for_bond;
 use crate::config;
-use crate::datapath::maps::Maps;
+use crate::datapath::Datapath;
+use crate::datapath::maps::{Maps, Table};
 use crate::install::bond_devices;
 use crate::race::{Command, Commands};
 use crate::report::bond::stopped;
@@ -47,7 +50,11 @@ impl Plan {
         let class = |rule: &Rule| (rule.bond_class(), Class::ALL[rule.bond_class()]);
         Ok(Self {
             settings: bond.settings()?,
-            hub_addresses: bond.addresses().map(|hub| hub.ip()).collect(),
+            hub_addresses: bond
+                .hubs()
+                .flat_map(|hub| hub.addresses())
+                .map(|hub| hub.ip())
+                .collect(),
             classes: rules.iter().chain([&Rule::default()]).map(class).collect(),
         })
     }
@@ -104,6 +111,11 @@ impl Bond {
         self.plan.is_some()
     }
 
+    /// `None` without a bond.
+    pub fn forwards(&self) -> Option<&[Forward]> {
+        Some(&self.plan.as_ref()?.settings.forwards)
+    }
+
     pub fn reply_device(&self) -> Option<&str> {
         self.is_planned().then_some(BOND_DEVICES[0])
     }
@@ -113,7 +125,7 @@ impl Bond {
         &mut self,
         netlink: &mut Netlink,
         network: &Network,
-        maps: &Maps,
+        datapath: &Datapath,
         site: &mut Site,
     ) -> Result<()> {
         let Some(plan) = &self.plan else {
@@ -141,8 +153,26 @@ impl Bond {
             let _ = race.send(Command::BondReaches(family_bits(families)));
             changed.notify_one();
         };
-        let orphans = connections(maps, site)?;
-        let router = Router::start(plan.settings.clone(), opened, orphans, on_change);
+        let mut bonded = Table::open(&datapath.pin_dir, "bonded")?;
+        let on_forward = move |protocol, host, caller| {
+            let flow = BondedFlow {
+                last_seen: clock::seconds(),
+                state: FlowState::OPENING,
+                ..BondedFlow::default()
+            };
+            // The map makes room by itself, and the flow is announced again in a second.
+            let _ = bonded.insert(ArrivalKey::new(protocol, host, caller), flow);
+        };
+        let listeners = Listeners {
+            on_change: Box::new(on_change),
+            on_forward: Box::new(on_forward),
+        };
+        let router = Router::start(
+            plan.settings.clone(),
+            opened,
+            connections(&datapath.maps, site)?,
+            listeners,
+        );
         self.router = Some(router.context("cannot start the bond")?);
         let key = plan.settings.key.public();
         match is_retry {

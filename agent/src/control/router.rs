@@ -204,7 +204,7 @@ impl Router {
         self.attachments.place(site, config, &network, links);
         let owners = site::owners(links);
         self.datapath.maps.add_owners(&owners)?;
-        let bond = (self.bond).ensure(&mut self.netlink, &network, &self.datapath.maps, site);
+        let bond = (self.bond).ensure(&mut self.netlink, &network, &self.datapath, site);
         let has_changed = self.firewall.is_outdated || self.firewall.has_other_legacy_tables();
         let examined = self.fitting.examine(has_changed);
         let rules = (self.write_names(&network))
@@ -316,7 +316,7 @@ impl Router {
     }
 
     fn ensure_nat_table(&mut self) -> Result<Repair> {
-        let chains = nat_table::chains(self.bond.is_planned());
+        let chains = nat_table::chains(self.bond.forwards());
         self.nat_table.ensure(chains).or_cure(
             "cannot add the nftables table `inet synrace`",
             &[(UNSUPPORTED, "the kernel needs nf_tables with NAT")],

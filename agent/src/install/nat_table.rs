@@ -11,9 +11,10 @@
 //! }
 //! ```
 //!
-//! With a bond, a second chain lets only replies in from the hub, since a firewall that names the
-//! links knows nothing of the bond's device.
+//! With a bond, a second chain lets in from the hub only replies and the callers of forwards, since a firewall
+//! that names the links knows nothing of the bond's device.
 
+use synrace_bond::Forward;
 use synrace_common::Family;
 use synrace_core::names::{BOND_DEVICES, made_up_hop};
 use synrace_linux::nftables::{Chain, Hook, Rule};
@@ -23,7 +24,7 @@ pub const NAT_CHAIN: &str = "postrouting";
 /// Just ahead of `srcnat`, which is 100.
 pub const PRIORITY: i32 = 90;
 
-pub fn chains(has_bond: bool) -> Vec<Chain> {
+pub fn chains(forwards: Option<&[Forward]>) -> Vec<Chain> {
     let keep_source =
         |family| (Rule::default().next_hop(made_up_hop(family))).snat_to_own_source(family);
     let mut chains = vec![Chain {
@@ -33,12 +34,26 @@ pub fn chains(has_bond: bool) -> Vec<Chain> {
         priority: PRIORITY,
         rules: Family::ALL.map(keep_source).into(),
     }];
-    chains.extend(has_bond.then(|| Chain {
-        name: "from_hub",
-        kind: "filter",
-        hook: Hook::PreRouting,
-        priority: libc::NF_IP_PRI_FILTER,
-        rules: Rule::only_replies(|| Rule::default().entering_by(BOND_DEVICES[0])).into(),
+    let from_hub = || Rule::default().entering_by(BOND_DEVICES[0]);
+    let admit = |&Forward { protocol, to, .. }: &Forward| {
+        (from_hub()
+            .destination(to.ip().into())
+            .protocol(protocol as u8))
+        .to_ports(&(to.port()..=to.port()))
+        .accept()
+    };
+    chains.extend(forwards.map(|forwards| {
+        Chain {
+            name: "from_hub",
+            kind: "filter",
+            hook: Hook::PreRouting,
+            priority: libc::NF_IP_PRI_FILTER,
+            rules: forwards
+                .iter()
+                .map(admit)
+                .chain(Rule::only_replies(from_hub))
+                .collect(),
+        }
     }));
     chains
 }

@@ -64,6 +64,26 @@ pub fn notes(bond: &BondReport) -> Vec<String> {
     if bond.mode == Some(Mode::Proxy) {
         notes.extend(streams(&bond.proxy));
     }
+    notes.extend(bond.forwards.iter().map(|forward| {
+        let state = forward
+            .refused
+            .as_ref()
+            .map_or("open".into(), |why| format!("refused: {why}"));
+        printable(&format!(
+            "Forward of {} port {} to {}: {state}",
+            word(forward.protocol),
+            forward.port,
+            forward.to
+        ))
+    }));
+    notes.extend((1..).zip(&bond.backups).map(|(number, backup)| {
+        let role = if backup.takes_new_flows {
+            ", and takes the new flows"
+        } else {
+            ""
+        };
+        format!("Backup {number}: {}{role}", summary(backup))
+    }));
     notes.extend(drops_line(&bond.drops));
     notes
 }
@@ -96,6 +116,9 @@ pub fn stopped(settings: &RouterSettings) -> BondReport {
         proxy: Default::default(),
         subtunnels: Vec::new(),
         drops: Default::default(),
+        takes_new_flows: false,
+        forwards: Vec::new(),
+        backups: Vec::new(),
     }
 }
 

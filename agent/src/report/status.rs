@@ -254,7 +254,8 @@ impl fmt::Display for Status {
             writeln!(f, "\nFlow log: {records} records{lost}")?;
         }
         if let Some(bond) = &self.bond {
-            write!(f, "\nBond with {}", BondText(bond))?;
+            bond.each_hub()
+                .try_for_each(|hub| write!(f, "\nBond with {}", BondText(hub)))?;
         }
         match self.skip_netfilter {
             true => writeln!(

@@ -66,16 +66,16 @@ impl Acceptor {
         // Keep no state until a Retry has validated the sender's address (RFC 9000, 8.1.2).
         if !incoming.remote_address_validated() {
             let mut packet = Vec::new();
-            let retry = endpoint.borrow_mut().retry(incoming, &mut packet);
+            let retry = endpoint.lock().retry(incoming, &mut packet);
             match retry {
                 Ok(transmit) => udp.send(0, &transmit, &packet),
-                Err(error) => endpoint.borrow_mut().ignore(error.into_incoming()),
+                Err(error) => endpoint.lock().ignore(error.into_incoming()),
             }
             return;
         }
         let source = source_of(&incoming);
         if !self.is_allowed(now, source) {
-            self.server.endpoint.borrow_mut().ignore(incoming);
+            self.server.endpoint.lock().ignore(incoming);
             return drops.count(Reason::HandshakeLimit);
         }
         self.make_room(source, drops);

@@ -1,6 +1,7 @@
 //! Which routers may connect to a hub, and which destinations they may reach through it.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 
 use super::nat::is_in_nat_pool;
 use crate::keys::PublicKey;
@@ -16,14 +17,28 @@ const METADATA: [IpAddr; 3] = [
 /// What may change while a hub runs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HubPolicy {
-    pub peers: Vec<PublicKey>,
+    pub peers: Vec<PeerPolicy>,
     /// The families in which the egress interface has a route.
     pub families: Families,
     /// Every address of the machine. Peers may reach none of them.
     pub own_addresses: Vec<IpAddr>,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct PeerPolicy {
+    pub key: PublicKey,
+    /// Those that it may have forwarded.
+    pub ports: Vec<RangeInclusive<u16>>,
+    pub max_flows: usize,
+    /// In each direction.
+    pub bytes_per_second: Option<u64>,
+}
+
 impl HubPolicy {
+    pub(crate) fn has_peer(&self, key: &PublicKey) -> bool {
+        self.peers.iter().any(|peer| peer.key == *key)
+    }
+
     /// A peer may not reach the hub itself, its link-local neighbours, or another peer.
     pub(crate) fn allows(&self, destination: IpAddr) -> bool {
         let is_ordinary = match destination {

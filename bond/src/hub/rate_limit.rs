@@ -1,4 +1,4 @@
-//! A fixed-window rate limit, for costly work that others can cause on the hub's one thread.
+//! A fixed-window rate limit, for costly work that others can cause on the hub.
 
 use std::time::{Duration, Instant};
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::sync::Arc;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -21,8 +22,10 @@ const WRITE_BATCH: usize = 48;
 /// The most packets to read before serving the subtunnels.
 const READ_BATCH: usize = 256;
 
+/// Its clones let other threads write to it.
+#[derive(Clone)]
 pub struct Device {
-    tun: SyncDevice,
+    tun: Arc<SyncDevice>,
     /// mio is edge-triggered, so this stays set until a read would block.
     pub(super) is_readable: bool,
 }
@@ -60,7 +63,7 @@ impl Device {
     fn new(tun: SyncDevice) -> io::Result<Self> {
         tun.set_nonblocking(true)?;
         Ok(Self {
-            tun,
+            tun: tun.into(),
             is_readable: true,
         })
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use mio::{Events, Poll};
 
-use super::router::resolve;
+use super::client::resolve;
 use super::udp::Udp;
 use super::worker::{SOCKETS, random_seed};
 use crate::report::Measurement;
@@ -24,7 +24,7 @@ pub fn measure(
     let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(16));
     let client = Client::new(&settings.key, settings.hub_key)?;
     let hub = resolve(&settings.hub);
-    let mut udp = Udp::new(poll.registry())?;
+    let mut udp = Udp::new(poll.registry(), SOCKETS)?;
     udp.wants_timestamps = true;
     let (mut results, mut running) = (Vec::new(), Vec::new());
     for (socket, link) in links.iter().enumerate() {

@@ -1,27 +1,22 @@
-//! Runs a router's end of the bond on its sockets and TUN devices.
+//! Runs a router's end of the bond: its TUN devices, and a client for each hub.
 
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use mio::Token;
 use mio::event::Event;
 
+use super::client::{Client, resolve};
 use super::device::{Buffers, Device};
-use super::terminator::Terminator;
-use super::udp::Udp;
-use super::worker::{DEVICES, Mailbox, RELAYS, SOCKETS, TERMINATOR, Task, Worker, random_seed};
+use super::worker::{DEVICES, Mailbox, TERMINATOR, TOKENS_OF_A_HUB, Task, Worker};
 use crate::class::Class;
-use crate::drops::Reason;
+use crate::failover::Failover;
 use crate::keys::PublicKey;
 use crate::peer::Peer;
 use crate::report::BondReport;
-use crate::router::RouterCore;
-use crate::settings::{Families, Link, Mode, Reachability, RouterSettings};
-use crate::transport::UdpSink;
-
-const LOOKUP_PAUSE: Duration = Duration::from_secs(5);
+use crate::settings::{Families, Link, MAX_BACKUPS, Reachability, RouterSettings};
 
 /// Runs until it is dropped.
 pub struct Router {
@@ -30,64 +25,72 @@ pub struct Router {
     hub_key: PublicKey,
 }
 
+/// Both are called on the bond's thread.
+pub struct Listeners {
+    /// For whenever [`Router::reachability`] changes.
+    pub on_change: Box<dyn Fn(Families) + Send>,
+    /// Takes the protocol, a LAN host and its caller, before the host gets the caller's packet. The answers
+    /// must come into the bond.
+    pub on_forward: Box<dyn FnMut(u8, SocketAddr, SocketAddr) + Send>,
+}
+
 struct RouterTask {
-    core: RouterCore,
-    udp: Udp,
+    clients: Vec<Client>,
+    failover: Failover,
     /// The default class comes first, and takes all packets for the LAN.
     devices: Vec<(Class, Device)>,
-    terminator: Option<Terminator>,
     buffers: Buffers,
     mailbox: Mailbox<Self>,
-    hub: Vec<String>,
-    /// `None` while a lookup is under way, or none is needed.
-    next_lookup: Option<Instant>,
     announced: Option<Families>,
-    announce: Box<dyn Fn(Reachability)>,
+    reach: Arc<Mutex<Reachability>>,
+    listeners: Listeners,
 }
 
 impl Router {
-    /// `orphans` are the TCP connections of an earlier agent, as client and server. Proxy mode
-    /// resets them. `on_change` is called whenever [`Router::reachability`] changes.
+    /// `orphans` are the TCP connections of an earlier agent, as client and server. Proxy mode resets them.
     pub fn start(
         settings: RouterSettings,
         mut devices: Vec<(Class, Device)>,
-        orphans: Vec<(SocketAddr, SocketAddr)>,
-        on_change: impl Fn(Families) + Send + 'static,
+        mut orphans: Vec<(SocketAddr, SocketAddr)>,
+        listeners: Listeners,
     ) -> io::Result<Self> {
         devices.sort_by_key(|(class, _)| class.index());
-        if !(1..=Class::ALL.len()).contains(&devices.len()) {
-            return Err(io::Error::other("a bond has one to four devices"));
+        if !(1..=Class::ALL.len()).contains(&devices.len()) || settings.backups.len() > MAX_BACKUPS
+        {
+            return Err(io::Error::other(
+                "a bond has one to four devices, and as many hubs",
+            ));
         }
-        let reach = Arc::new(Mutex::new(Reachability::default()));
-        let (shared, hub_key) = (reach.clone(), settings.hub_key);
-        let announce = move |new| {
-            // Under the lock, so that whoever reads the news knows that `on_change` has had it.
-            let mut reach = shared.lock().unwrap_or_else(PoisonError::into_inner);
-            *reach = new;
-            on_change(reach.families);
-        };
+        // Those were never the proxy's.
+        orphans.retain(|(client, _)| {
+            settings
+                .forwards
+                .iter()
+                .all(|forward| forward.to != *client)
+        });
+        let (reach, hub_key) = (Arc::<Mutex<Reachability>>::default(), settings.hub_key);
+        let shared = Arc::clone(&reach);
         let worker = Worker::start(move |registry, mailbox| {
-            let (now, mut udp) = (Instant::now(), Udp::new(registry)?);
-            let mut core = RouterCore::new(now, &settings, random_seed()?, &mut udp)?;
-            let literal: Vec<_> = settings.hub.iter().flat_map(|hub| hub.parse()).collect();
-            let has_names = literal.len() < settings.hub.len();
-            core.set_hub(now, literal);
             for (token, (_, device)) in (DEVICES..).zip(&devices) {
                 device.register(registry, Token(token))?;
             }
-            let is_proxy = settings.mode == Mode::Proxy;
-            let terminator = is_proxy.then(|| Terminator::start(registry, orphans));
+            let start = |(index, settings)| {
+                Client::start(registry, index, settings, std::mem::take(&mut orphans))
+            };
+            let clients: Vec<_> = settings
+                .each_hub()
+                .enumerate()
+                .map(start)
+                .collect::<io::Result<_>>()?;
             Ok(RouterTask {
-                core,
-                udp,
+                failover: Failover::new(clients.len()),
+                clients,
                 devices,
-                terminator: terminator.transpose()?,
                 buffers: Buffers::default(),
                 mailbox,
-                hub: settings.hub,
-                next_lookup: has_names.then_some(now),
                 announced: None,
-                announce: Box::new(announce),
+                reach: shared,
+                listeners,
             })
         })?;
         Ok(Self {
@@ -99,7 +102,11 @@ impl Router {
 
     pub fn set_links(&self, links: Vec<Link>) {
         self.worker.mailbox.tell(move |task| {
-            (task.core).set_links(Instant::now(), &links, &mut task.udp);
+            for client in &mut task.clients {
+                client
+                    .core
+                    .set_links(Instant::now(), &links, &mut client.udp);
+            }
         });
     }
 
@@ -113,9 +120,9 @@ impl Router {
     }
 
     pub fn report(&self) -> BondReport {
-        let report = (self.worker.mailbox).ask(|task| task.core.peer.report(Instant::now()));
         let now = Instant::now();
-        report.unwrap_or_else(|| Peer::new(now, self.hub_key, 0).report(now))
+        (self.worker.mailbox.ask(RouterTask::report).flatten())
+            .unwrap_or_else(|| Peer::new(now, self.hub_key, 0).report(now))
     }
 
     pub fn is_running(&self) -> bool {
@@ -123,56 +130,47 @@ impl Router {
     }
 }
 
-pub(super) fn resolve(hub: &[String]) -> Vec<SocketAddr> {
-    let found = hub.iter().flat_map(|one| one.to_socket_addrs());
-    found.flatten().collect()
-}
-
 impl RouterTask {
-    fn write_to_lan(&mut self) {
-        let (device, core) = (&self.devices[0].1, &mut self.core);
-        let proxied = self.terminator.as_mut().map(|one| &mut one.proxy.for_lan);
-        for packets in proxied.into_iter().chain([&mut core.delivered]) {
-            device.write(packets, &mut self.buffers, &mut core.peer.drops);
-        }
-    }
-
-    fn read_from_lan(&mut self, now: Instant) -> io::Result<()> {
-        let core = &mut self.core;
-        if let Some(terminator) = &mut self.terminator {
-            terminator.on_stream_events(now, &mut core.peer);
-        }
-        for (class, device) in &mut self.devices {
-            for (header, packet) in device.read(&mut self.buffers, &mut core.peer.drops)? {
-                let tunnelled = match &mut self.terminator {
-                    Some(one) => {
-                        (one.proxy).on_lan_packet(now, (header, packet), *class, &mut core.peer)
-                    }
-                    None => Some(packet),
-                };
-                if let Some(packet) = tunnelled {
-                    core.send_packet(now, &header, *class, packet);
-                }
+    fn report(&mut self) -> Option<BondReport> {
+        let now = Instant::now();
+        let mut reports = self.clients.iter().enumerate().map(|(index, client)| {
+            let report = client.core.report(now);
+            BondReport {
+                takes_new_flows: report.up && index == self.failover.best(now, None),
+                ..report
             }
-        }
-        Ok(())
+        });
+        let first = reports.next()?;
+        Some(BondReport {
+            backups: reports.collect(),
+            ..first
+        })
     }
 
-    /// Resolves the hub's names again while it is unreachable, since its address may have changed.
-    fn look_up_hub(&mut self, now: Instant, is_away: bool) -> io::Result<()> {
-        if (self.next_lookup.take_if(|due| is_away && *due <= now)).is_none() {
-            return Ok(());
+    fn announce(&mut self, families: Families) {
+        if self.announced.replace(families) != Some(families) {
+            let hub_addresses = self
+                .clients
+                .iter()
+                .flat_map(|client| client.core.hub_addresses())
+                .collect();
+            // Under the lock, so that whoever reads the news knows that `on_change` has had it.
+            let mut reach = self.reach.lock().unwrap_or_else(PoisonError::into_inner);
+            *reach = Reachability {
+                families,
+                hub_addresses,
+            };
+            (self.listeners.on_change)(families);
         }
-        let (hub, mailbox) = (self.hub.clone(), self.mailbox.clone());
+    }
+
+    fn look_up(&self, index: usize, names: Vec<String>) -> io::Result<()> {
+        let mailbox = self.mailbox.clone();
         let look_up = move || {
-            let found = resolve(&hub);
+            let found = resolve(&names);
             mailbox.tell(move |task| {
-                let now = Instant::now();
-                task.next_lookup = Some(now + LOOKUP_PAUSE);
-                if !found.is_empty() {
-                    task.core.set_hub(now, found);
-                    task.announced = None;
-                }
+                task.clients[index].on_lookup(Instant::now(), found);
+                task.announced = None;
             });
         };
         std::thread::Builder::new().spawn(look_up).map(drop)
@@ -183,62 +181,58 @@ impl Task for RouterTask {
     fn on_event(&mut self, event: &Event) {
         match event.token().0 {
             token @ DEVICES..TERMINATOR => self.devices[token - DEVICES].1.is_readable = true,
-            token @ SOCKETS..RELAYS => self.udp.on_event(token - SOCKETS),
-            _ => (self.terminator.iter_mut()).for_each(|terminator| terminator.on_event(event)),
+            token => self.clients[token / TOKENS_OF_A_HUB].on_event(event),
         }
     }
 
     fn tick(&mut self) -> io::Result<Instant> {
         let now = Instant::now();
-        for (socket, arrival) in self.udp.read() {
-            self.core.receive(now, socket, arrival, &mut self.udp);
+        for (index, client) in self.clients.iter_mut().enumerate() {
+            client.receive(now);
+            for flow in client.core.forwards.announcements.drain(..) {
+                self.failover.pin(now, flow, index);
+                (self.listeners.on_forward)(flow.protocol, flow.source(), flow.destination());
+            }
+            client.write_to_lan(&self.devices[0].1, &mut self.buffers);
         }
-        self.write_to_lan();
-        self.read_from_lan(now)?;
-        if let Some(terminator) = &mut self.terminator {
-            terminator.tick(now, &mut self.core.peer, &mut self.buffers)?;
+        for (class, device) in &mut self.devices {
+            for (header, packet) in
+                device.read(&mut self.buffers, &mut self.clients[0].core.peer.drops)?
+            {
+                self.clients[self.failover.hub_for(now, &header, &packet)]
+                    .send(now, header, *class, packet);
+            }
         }
-        self.write_to_lan();
-        let core = &mut self.core;
-        let due = core.tick(now, &mut self.udp);
-        self.udp.flush();
-        let failures = std::mem::take(&mut self.udp.failures);
-        core.peer.drops.add(Reason::SocketError, failures);
-
-        let families = core.families(now);
-        if self.announced.replace(families) != Some(families) {
-            (self.announce)(core.reachability(now));
+        let mut due = self
+            .devices
+            .iter()
+            .any(|(_, device)| device.is_readable)
+            .then_some(now);
+        let mut reached = Families::default();
+        for index in 0..self.clients.len() {
+            let client = &mut self.clients[index];
+            let own_due = client.tick(now, &self.devices[0].1, &mut self.buffers)?;
+            due = Some(due.map_or(own_due, |due| due.min(own_due)));
+            let Families { ipv4, ipv6 } = client.core.families(now);
+            (reached.ipv4, reached.ipv6) = (reached.ipv4 || ipv4, reached.ipv6 || ipv6);
+            self.failover.observe(
+                now,
+                index,
+                client.core.peer.last_worked,
+                client.core.peer.families,
+            );
+            if let Some(names) = client.names_to_look_up(now) {
+                self.look_up(index, names)?;
+            }
         }
-        self.look_up_hub(now, families == Families::default())?;
-        let events = &mut self.core.peer.streams().events;
-        if self.terminator.is_none() {
-            events.clear();
-        }
-        let terminator = self.terminator.as_ref();
-        let is_busy = !events.is_empty()
-            || terminator.is_some_and(|one| one.device.is_readable)
-            || self.devices.iter().any(|(_, device)| device.is_readable)
-            || self.udp.is_readable();
-        let due = (terminator.and_then(Terminator::due)).map_or(due, |other| other.min(due));
-        Ok(if is_busy { now } else { due })
+        self.announce(reached);
+        Ok(due.unwrap_or(now))
     }
 
     fn stop(&mut self) {
-        let now = Instant::now();
-        (self.core.peer).restart(now, "the router has stopped", &mut self.udp);
-        // Closing the sockets generates RSTs, which still have to reach the clients.
-        if let Some(terminator) = &mut self.terminator {
-            let (peer, buffers) = (&mut self.core.peer, &mut self.buffers);
-            terminator.on_stream_events(now, peer);
-            while terminator.device.is_readable
-                && terminator.collect_packets(now, peer, buffers).is_ok()
-            {}
+        for client in &mut self.clients {
+            client.stop(Instant::now(), &self.devices[0].1, &mut self.buffers);
         }
-        self.write_to_lan();
-        self.udp.flush();
-        (self.announce)(Reachability {
-            families: Families::default(),
-            ..self.core.reachability(Instant::now())
-        });
+        self.announce(Families::default());
     }
 }

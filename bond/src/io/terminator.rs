@@ -28,6 +28,7 @@ pub struct Terminator {
     listener: TcpListener,
     can_accept: bool,
     registry: Registry,
+    first_token: usize,
     relays: HashMap<u64, Relay>,
     /// Streams whose sockets have had an event.
     ready: Vec<u64>,
@@ -37,17 +38,26 @@ pub struct Terminator {
 }
 
 impl Terminator {
-    pub fn start(registry: &Registry, orphans: Vec<(SocketAddr, SocketAddr)>) -> io::Result<Self> {
+    pub fn start(
+        registry: &Registry,
+        first_token: usize,
+        orphans: Vec<(SocketAddr, SocketAddr)>,
+    ) -> io::Result<Self> {
         allow_many_sockets()?;
         let (now, (device, mut listener)) = (Instant::now(), start_terminator()?);
-        device.register(registry, Token(TERMINATOR))?;
-        registry.register(&mut listener, Token(LISTENER), Interest::READABLE)?;
+        device.register(registry, Token(first_token + TERMINATOR))?;
+        registry.register(
+            &mut listener,
+            Token(first_token + LISTENER),
+            Interest::READABLE,
+        )?;
         Ok(Self {
             proxy: Proxy::new(now),
             device,
             listener,
             can_accept: false,
             registry: registry.try_clone()?,
+            first_token,
             relays: HashMap::new(),
             ready: Vec::new(),
             scratch: Vec::new(),
@@ -57,7 +67,7 @@ impl Terminator {
     }
 
     pub fn on_event(&mut self, event: &mio::event::Event) {
-        match event.token().0 {
+        match event.token().0 - self.first_token {
             TERMINATOR => self.device.is_readable = true,
             LISTENER => self.can_accept = true,
             token => {
@@ -137,7 +147,11 @@ impl Terminator {
             let Some(stream) = self.proxy.accept(from) else {
                 continue;
             };
-            match Relay::new(socket, &self.registry, Token(RELAYS + stream as usize)) {
+            match Relay::new(
+                socket,
+                &self.registry,
+                Token(self.first_token + RELAYS + stream as usize),
+            ) {
                 Ok(relay) => drop(self.relays.insert(stream, relay)),
                 Err(_) => {
                     peer.drops.count(Reason::SocketError);

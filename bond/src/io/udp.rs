@@ -14,7 +14,6 @@ use noq_proto::{EcnCodepoint, FourTuple, Transmit};
 use noq_udp::{RecvMeta, UdpSocketState};
 use socket2::{Domain, Socket, Type};
 
-use super::worker::SOCKETS;
 use crate::router::Sockets;
 use crate::settings::Link;
 use crate::transport::{UdpPacket, UdpSink};
@@ -43,6 +42,7 @@ struct GsoBatch {
 
 pub struct Udp {
     registry: Registry,
+    first_token: usize,
     sockets: BTreeMap<usize, UdpSocket>,
     batch: Option<GsoBatch>,
     outgoing: Vec<u8>,
@@ -54,9 +54,10 @@ pub struct Udp {
 }
 
 impl Udp {
-    pub fn new(registry: &Registry) -> io::Result<Self> {
+    pub fn new(registry: &Registry, first_token: usize) -> io::Result<Self> {
         Ok(Self {
             registry: registry.try_clone()?,
+            first_token,
             sockets: BTreeMap::new(),
             batch: None,
             outgoing: Vec::with_capacity(MAX_GSO_BYTES),
@@ -80,14 +81,28 @@ impl Udp {
             socket.set_recv_buffer_size(SOCKET_BUFFER)?;
             socket.set_send_buffer_size(SOCKET_BUFFER)?;
         }
-        let state = UdpSocketState::new((&socket).into())?;
         let source = &mut SourceFd(&socket.as_raw_fd());
-        (self.registry).register(source, Token(SOCKETS + id), Interest::READABLE)?;
+        (self.registry).register(source, Token(self.first_token + id), Interest::READABLE)?;
+        self.add(id, socket, true)
+    }
+
+    /// For another thread's [`Udp::add`].
+    pub fn duplicate(&self, id: usize) -> io::Result<Socket> {
+        self.sockets
+            .get(&id)
+            .ok_or(io::ErrorKind::NotFound)?
+            .socket
+            .try_clone()
+    }
+
+    /// Unless it `is_read`, it is only for sending.
+    pub fn add(&mut self, id: usize, socket: Socket, is_read: bool) -> io::Result<()> {
+        let state = UdpSocketState::new((&socket).into())?;
         let entry = UdpSocket {
             socket,
             segments: state.max_gso_segments().get(),
             state,
-            is_readable: true,
+            is_readable: is_read,
         };
         self.close(id);
         self.sockets.insert(id, entry);

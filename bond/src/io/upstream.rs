@@ -1,23 +1,20 @@
 //! The hub's TCP connections to the servers, one for each of its peers' streams.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use foldhash::{HashMap, HashMapExt};
 use mio::net::TcpStream;
 use mio::{Registry, Token};
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{SockRef, Socket};
 
+use super::connector::Connector;
 use super::relay::{self, Relay};
 use super::worker::RELAYS;
 use crate::frame::Refusal;
-use crate::hub::HubCore;
+use crate::hub::Shard;
 use crate::keys::PublicKey;
 use crate::streams::{Event, Streams};
-
-/// After this, a client that still waits retransmits its SYN, which starts another attempt.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Upstream {
     relay: Relay,
@@ -27,7 +24,9 @@ struct Upstream {
 
 pub struct Upstreams {
     registry: Registry,
-    egress: String,
+    connector: Connector,
+    /// Those that the connector has yet to begin.
+    ordered: HashMap<Token, (PublicKey, u64)>,
     by_token: HashMap<Token, Upstream>,
     tokens: HashMap<(PublicKey, u64), Token>,
     last_token: usize,
@@ -76,11 +75,12 @@ impl Upstream {
 }
 
 impl Upstreams {
-    pub fn new(registry: &Registry, egress: String) -> io::Result<Self> {
+    pub fn new(registry: &Registry, connector: Connector) -> io::Result<Self> {
         relay::allow_many_sockets()?;
         Ok(Self {
             registry: registry.try_clone()?,
-            egress,
+            connector,
+            ordered: HashMap::new(),
             by_token: HashMap::new(),
             tokens: HashMap::new(),
             last_token: RELAYS,
@@ -100,16 +100,22 @@ impl Upstreams {
         self.by_token
             .retain(|_, upstream| is_kept(&upstream.owner.0));
         self.tokens.retain(|(key, _), _| is_kept(key));
+        self.ordered.retain(|_, (key, _)| is_kept(key));
     }
 
-    pub fn tick(&mut self, now: Instant, core: &mut HubCore) {
+    pub fn tick(&mut self, now: Instant, core: &mut Shard) {
         for peer in core.peers.values_mut() {
             for event in std::mem::take(&mut peer.streams().events) {
                 peer.due = now;
                 match event {
                     Event::Connect(stream, server) => {
-                        if let Err(error) = self.connect((peer.key, stream), server) {
-                            peer.streams().refuse(stream, refusal(&error));
+                        self.last_token += 1;
+                        match self.connector.order(Token(self.last_token), server) {
+                            Ok(()) => drop(
+                                self.ordered
+                                    .insert(Token(self.last_token), (peer.key, stream)),
+                            ),
+                            Err(error) => peer.streams().refuse(stream, refusal(&error)),
                         }
                     }
                     Event::Ready(stream) => self.ready.extend(self.tokens.get(&(peer.key, stream))),
@@ -131,23 +137,33 @@ impl Upstreams {
         }
     }
 
-    fn connect(&mut self, owner: (PublicKey, u64), server: SocketAddr) -> io::Result<()> {
-        let socket = Socket::new(Domain::for_address(server), Type::STREAM, None)?;
-        relay::configure(&socket)?;
-        socket.bind_device(Some(self.egress.as_bytes()))?;
-        socket.set_tcp_user_timeout(Some(CONNECT_TIMEOUT))?;
-        match socket.connect(&server.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
-            _ => self.last_token += 1,
-        }
-        let (token, socket) = (Token(self.last_token), TcpStream::from_std(socket.into()));
-        let upstream = Upstream {
-            relay: Relay::new(socket, &self.registry, token)?,
-            owner,
-            is_connected: false,
+    /// Takes the connector's answer.
+    pub fn on_connecting(&mut self, token: Token, socket: io::Result<Socket>, shard: &mut Shard) {
+        let Some(owner) = self.ordered.remove(&token) else {
+            return;
         };
-        self.by_token.insert(token, upstream);
-        self.tokens.insert(owner, token);
-        Ok(())
+        match socket.and_then(|socket| {
+            Relay::new(TcpStream::from_std(socket.into()), &self.registry, token)
+        }) {
+            Ok(relay) => {
+                self.by_token.insert(
+                    token,
+                    Upstream {
+                        relay,
+                        owner,
+                        is_connected: false,
+                    },
+                );
+                self.tokens.insert(owner, token);
+                // Its stream may have been reset meanwhile.
+                self.ready.push(token);
+            }
+            Err(error) => {
+                if let Some(peer) = shard.peers.get_mut(&owner.0) {
+                    peer.streams().refuse(owner.1, refusal(&error));
+                    peer.due = Instant::now();
+                }
+            }
+        }
     }
 }

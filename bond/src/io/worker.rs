@@ -18,6 +18,10 @@ pub const TERMINATOR: usize = 8;
 pub const LISTENER: usize = 9;
 pub const SOCKETS: usize = 16;
 pub const RELAYS: usize = 1 << 24;
+/// A router has all the ranges again for each further hub, this far apart.
+pub const TOKENS_OF_A_HUB: usize = 1 << (usize::BITS - 3);
+
+const NICENESS: i32 = -10;
 
 /// Longer than a stall of the machine, and shorter than `status` waits.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(4);
@@ -46,6 +50,18 @@ pub fn random_seed() -> io::Result<u64> {
     let bytes =
         generate(&SystemRandom::new()).map_err(|_| io::Error::other("no random numbers"))?;
     Ok(u64::from_le_bytes(bytes.expose()))
+}
+
+/// The kernel forwards packets ahead of all programs. A thread that has to wait its turn among them holds up every
+/// flow, and its subtunnels take that wait for a queue on the link, or for a stall.
+fn go_before_programs() {
+    // SAFETY: neither call takes a pointer. On Linux they concern this thread alone.
+    unsafe {
+        if libc::getpriority(libc::PRIO_PROCESS, 0) > NICENESS {
+            // It is refused without CAP_SYS_NICE or the services' LimitNICE, which costs only speed.
+            libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS);
+        }
+    }
 }
 
 impl<W> Clone for Mailbox<W> {
@@ -90,6 +106,7 @@ impl<W: Task> Worker<W> {
         let mailbox = Mailbox { commands, waker };
         let own_mailbox = mailbox.clone();
         let thread = thread::Builder::new().name("bond".into()).spawn(move || {
+            go_before_programs();
             let mut task = match make(poll.registry(), own_mailbox) {
                 Ok(task) => task,
                 Err(error) => return drop(started.send(Err(error))),

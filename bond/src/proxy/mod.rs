@@ -15,7 +15,7 @@ use foldhash::{HashMap, HashMapExt};
 use crate::class::Class;
 use crate::drops::Reason;
 use crate::frame::Refusal;
-use crate::packet::{ACK, End, FIN, FlowKey, Header, RST, SYN, TCP};
+use crate::packet::{End, FIN, FlowKey, Header, RST, TCP};
 use crate::peer::{Peer, SESSION_TIMEOUT};
 use crate::settings::MAX_STREAMS;
 pub use replies::stray_syn_ack;
@@ -133,7 +133,7 @@ impl Proxy {
             (flags.zip(header.tcp_numbers(&packet))).ok_or(Reason::MalformedPacket)?;
         let known = (self.by_flow.get(&header.flow))
             .and_then(|alias| Some((*alias, self.connections.get_mut(alias)?)));
-        let is_syn = flags & (SYN | ACK | RST) == SYN;
+        let is_syn = header.is_syn(&packet);
         match known {
             Some((alias, connection)) if !is_syn || sequence == connection.first_sequence => {
                 if flags & RST != 0 {

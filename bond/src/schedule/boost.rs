@@ -16,7 +16,8 @@ const LONG_FLOW: u64 = 1 << 20;
 /// Each reassignment takes 1% off a flow's count of sent bytes, which halves it in 7 s. So new
 /// flows cannot starve an old one.
 const DECAY_DIVISOR: u64 = 100;
-/// It also takes this much off a tunnelled flow's count, so a 128 kbit/s call stays in front.
+/// It also takes a fair share of the links off the count of each flow that is not a waiting stream. So a steady
+/// flow below that share stays in front. The share is at least this, which is a call of 128 kbit/s.
 const VOICE_BYTES: u64 = 1600;
 
 /// A flow with priority may queue this many packets on a full link, and they leave first.
@@ -62,14 +63,10 @@ pub struct Boost {
 /// The slots of one round: for each path, the flows in order.
 type Slots = Vec<Vec<FlowId>>;
 
-fn rate(path: &Path) -> f64 {
-    path.window as f64 / path.srtt.as_secs_f64()
-}
-
 /// Shares out `flows` in proportion to CWND / SRTT, by the largest remainder.
 fn quotas(paths: &[Path], flows: usize) -> Vec<usize> {
-    let total: f64 = paths.iter().map(rate).sum();
-    let exact = |path: usize| flows as f64 * rate(&paths[path]) / total;
+    let total: f64 = paths.iter().map(Path::rate).sum();
+    let exact = |path: usize| flows as f64 * paths[path].rate() / total;
     let mut order: Vec<_> = (0..paths.len()).collect();
     let mut quotas: Vec<_> = order.iter().map(|path| exact(*path) as usize).collect();
     order.sort_by(|a, b| exact(*b).fract().total_cmp(&exact(*a).fract()));
@@ -101,10 +98,16 @@ impl Boost {
         self.assigned = paths.iter().map(|path| (path.id, 0)).collect();
         self.waiting.clear();
         self.unassigned.clear();
+        let backlogged = order
+            .iter()
+            .filter(|(id, _)| context.backlog(**id) > 0)
+            .count();
+        let capacity = paths.iter().map(Path::rate).sum::<f64>() * REASSIGNMENT.as_secs_f64();
+        let fair_share = (capacity as u64 / (backlogged as u64).max(1)).max(VOICE_BYTES);
         for (id, flow) in order {
             let exempt = match id {
-                FlowId::Packets(_) => VOICE_BYTES,
-                FlowId::Stream(_) => 0,
+                FlowId::Stream(_) if context.backlog(*id) > 0 => 0,
+                _ => fair_share,
             };
             flow.sent =
                 (flow.sent.saturating_sub(exempt + flow.sent / DECAY_DIVISOR)).min(LONG_FLOW);
@@ -192,12 +195,12 @@ impl Boost {
 
     /// Phase 4: fills the slots in the order in which they should arrive.
     fn fill_slots(&mut self, now: Instant, slots: Slots, context: &mut dyn Context) -> bool {
-        let total_rate: f64 = context.paths().iter().map(rate).sum();
+        let total_rate: f64 = context.paths().iter().map(Path::rate).sum();
         let mut order = Vec::new();
         for ((index, path), flows) in context.paths().iter().enumerate().zip(slots) {
             for (position, id) in flows.into_iter().enumerate() {
                 // Within a round the paper fills equally quick links side by side.
-                let wait = path.queued as f64 / rate(path)
+                let wait = path.queued as f64 / path.rate()
                     + (position as u64 * path.slot) as f64 / total_rate;
                 let arrival = path.srtt.as_secs_f64() / 2.0 + wait;
                 order.push((arrival, index, id));
@@ -210,7 +213,7 @@ impl Boost {
             };
             flow.allotted -= 1;
             let slot = context.paths()[*path].slot;
-            let bytes = context.send(*id, flow.class, *path) as u64;
+            let bytes = context.send(*id, flow.class, *path, false) as u64;
             // Refund the part of the slot that a small packet did not use.
             if bytes < slot / 2 {
                 let set = self.waiting.entry(flow.queue).or_default();

@@ -43,6 +43,11 @@ impl Path {
         self.window.saturating_sub(self.in_flight + self.queued) / self.slot.max(1)
     }
 
+    /// In bytes a second, while its window is full.
+    pub fn rate(&self) -> f64 {
+        self.window as f64 / self.srtt.as_secs_f64()
+    }
+
     pub fn htmt_weight(&self) -> f64 {
         (self.free_slots().max(1) as f64).ln() / self.srtt.as_secs_f64()
     }
@@ -54,7 +59,9 @@ pub trait Context {
     /// How many slots the flow could fill.
     fn backlog(&self, flow: FlowId) -> usize;
     /// Moves the flow's next packet to a path, and any replicas to the others. Returns its size.
-    fn send(&mut self, flow: FlowId, class: Class, path: usize) -> usize;
+    fn send(&mut self, flow: FlowId, class: Class, path: usize, is_striped: bool) -> usize;
+    /// Whether the session may spread one flow's packets over the paths.
+    fn can_stripe(&self) -> bool;
     /// Fills a slot with padding, to probe the path's capacity.
     fn pad(&mut self, path: usize);
 }

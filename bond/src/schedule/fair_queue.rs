@@ -9,6 +9,7 @@ use foldhash::fast::FixedState;
 use super::balancer::{Assignment, Balancer};
 use super::context::{Context, FlowId, FlowMap, IDLE, Path, Schedule};
 use super::selectors::{LastPacket, PathSelector};
+use super::stripe::Striping;
 use crate::class::Class;
 
 const QUANTUM: isize = 1500;
@@ -28,6 +29,8 @@ struct Flow {
     /// The path and the time of its last packet.
     last: Option<(usize, Instant)>,
     assignment: Assignment,
+    striping: Striping,
+    was_striped: bool,
 }
 
 pub struct FairQueue {
@@ -73,16 +76,27 @@ impl FairQueue {
                 flow.is_listed = false;
                 return Served::Finished;
             }
-            let Some(index) = pick(&*self.selector, now, flow, context.paths()) else {
+            let is_striped = flow.striping.is_on(now);
+            // The first striped packet follows the others on their path, and the rest wait for it at the far end.
+            let index = match is_striped && flow.was_striped {
+                true => flow.striping.pick(now, context.paths()),
+                false => pick(&*self.selector, now, flow, context.paths()),
+            };
+            if (is_striped || index.is_none()) && context.can_stripe() && !flow.class.replicate {
+                flow.striping.note_backlog(now, context.backlog(id));
+            }
+            let Some(index) = index else {
                 return Served::Blocked;
             };
             let path = context.paths()[index];
-            let bytes = context.send(id, flow.class, index);
+            let bytes = context.send(id, flow.class, index, is_striped);
             self.selector.on_sent(&path);
             flow.deficit -= bytes as isize;
-            flow.last = Some((path.id, now));
-            // A replicated flow uses every path, so it is assigned to none.
-            if self.balancer.is_some() && !flow.class.replicate {
+            (flow.last, flow.was_striped) = (Some((path.id, now)), is_striped);
+            // A striped or replicated flow uses every path, so it is assigned to none.
+            if is_striped {
+                flow.assignment = Assignment::default();
+            } else if self.balancer.is_some() && !flow.class.replicate {
                 flow.assignment.on_sent(path.id, bytes);
             }
         }
@@ -134,6 +148,8 @@ impl Schedule for FairQueue {
             woken: now,
             last: None,
             assignment: Assignment::default(),
+            striping: Striping::default(),
+            was_striped: false,
         });
         // A flow that sends steadily must not count as new each time its queue empties.
         let is_new = now - flow.woken > REVIEW || flow.last.is_none();

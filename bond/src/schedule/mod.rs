@@ -8,6 +8,7 @@ mod boost;
 mod context;
 mod fair_queue;
 mod selectors;
+mod stripe;
 
 use std::time::Instant;
 
@@ -33,19 +34,21 @@ pub enum Scheduler {
     Afmt,
     RoundRobin,
     Boost,
+    /// `Htmt`, except that a flow which is too much for its subtunnel is spread over all.
+    Stripe,
 }
 
 impl Scheduler {
     pub(crate) fn build(self, now: Instant, hasher: FixedState) -> Box<dyn Schedule> {
         let selector: Box<dyn PathSelector> = match self {
-            Self::Htmt | Self::HtmtPlain => Box::new(Htmt),
+            Self::Htmt | Self::HtmtPlain | Self::Stripe => Box::new(Htmt),
             Self::Lowrtt => Box::new(LowRtt),
             Self::Otias => Box::new(Otias),
             Self::Afmt => Box::new(Afmt),
             Self::RoundRobin => Box::new(RoundRobin::default()),
             Self::Boost => return Box::new(Boost::new(now, hasher)),
         };
-        let balancer = (self == Self::Htmt).then(Balancer::default);
+        let balancer = matches!(self, Self::Htmt | Self::Stripe).then(Balancer::default);
         Box::new(FairQueue::new(now, selector, balancer, hasher))
     }
 }

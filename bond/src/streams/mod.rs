@@ -275,6 +275,10 @@ impl Streams {
         (self.streams.get(&number)).is_some_and(|stream| offset < stream.consumed)
     }
 
+    pub fn count(&self) -> usize {
+        self.streams.len()
+    }
+
     pub fn backlog(&self, number: u64) -> usize {
         (self.streams.get(&number)).map_or(0, |stream| stream.unsent.len().div_ceil(CHUNK))
     }

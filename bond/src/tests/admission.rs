@@ -63,7 +63,10 @@ impl UdpSink for Capture {
 }
 
 fn inject(sim: &mut Simulation, from: SocketAddr, packet: Vec<u8>) {
-    (sim.hub).receive(sim.network.now, received(from, &packet), &mut sim.network);
+    let (now, network) = (sim.network.now, &mut sim.network);
+    if let Some((key, errand)) = sim.gate.receive(now, received(from, &packet), network) {
+        sim.hub.take(now, key, errand, network);
+    }
 }
 
 /// Answers the hub's Retry and then falls silent, which makes the hub keep the most state.
@@ -99,7 +102,7 @@ fn garbage_replays_and_handshakes_disturb_no_session_and_lock_no_router_out() {
         let replay = random.choice(&sim.captured).unwrap().clone();
         inject(sim, replay.from, replay.packet.clone());
         inject(sim, from, replay.packet);
-        most_pending = most_pending.max(sim.hub.report(sim.now()).pending_handshakes);
+        most_pending = most_pending.max(sim.gate.acceptor.pending.len() as u64);
     };
     let flow = &sim.offer(Down, &[1.0], ms(500), &mut flood)[0];
     assert!(flow.numbers.iter().copied().eq(0..flow.sent));
@@ -116,5 +119,5 @@ fn garbage_replays_and_handshakes_disturb_no_session_and_lock_no_router_out() {
     }
     assert_eq!(most_pending, MAX_PENDING as u64);
     sim.pass(ms(11_000));
-    assert_eq!(sim.hub.report(sim.now()).pending_handshakes, 0);
+    assert_eq!(sim.gate.acceptor.pending.len() as u64, 0);
 }

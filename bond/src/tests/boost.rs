@@ -92,7 +92,7 @@ fn one_download_takes_both_links_and_goes_on_when_the_faster_dies() {
 }
 
 /// The 95th percentile of a video's delay beside downloads, and how many of its packets are missing.
-fn video(class: Class, cuts_a_link: bool) -> (Duration, usize) {
+fn video(class: Class, megabits: f64, cuts_a_link: bool) -> (Duration, usize) {
     let bloated = |megabits, rtt| Wan {
         queue_bytes: 1_500_000,
         ..wan(megabits, rtt)
@@ -104,7 +104,7 @@ fn video(class: Class, cuts_a_link: bool) -> (Duration, usize) {
     applications.run_until(&mut sim, |_, _, time| time > ms(2000));
     sim.class = class;
     sim.send(Up, udp((CLIENT, 5000), (SERVER, 0), b"play"));
-    let flow = &mut sim.offer(Down, &[1.0], ms(5000), |sim, time| {
+    let flow = &mut sim.offer(Down, &[megabits], ms(5000), |sim, time| {
         sim.network.wans[0].is_cut = cuts_a_link && time > ms(2000);
         applications.act(sim);
     })[0];
@@ -116,12 +116,12 @@ fn video(class: Class, cuts_a_link: bool) -> (Duration, usize) {
 #[test]
 fn a_video_with_priority_passes_the_queue_and_a_replicated_one_loses_nothing() {
     let [plain, priority, _, both] = Class::ALL;
-    let (ordinary, (quick, _)) = (video(plain, false).0, video(priority, false));
+    let (ordinary, (quick, _)) = (video(plain, 3.0, false).0, video(priority, 3.0, false));
     assert!(
-        quick < ms(120) && quick * 2 < ordinary,
+        video(priority, 1.0, false).0 < ms(120) && quick * 2 < ordinary,
         "{quick:?} {ordinary:?}"
     );
-    let (delay, missing) = video(both, true);
+    let (delay, missing) = video(both, 1.0, true);
     assert!(delay < ms(120) && missing == 0, "{delay:?} {missing}");
 }
 
@@ -157,4 +157,23 @@ fn a_replicated_flood_leaves_room_on_the_slower_link() {
             assert!(share > 0.9, "{scheduler:?}");
         }
     }
+}
+
+#[test]
+fn a_steady_flow_below_its_fair_share_does_not_wait_behind_short_flows() {
+    let (mut sim, mut applications) = proxy(&[wan(12, 20), wan(8, 60)], 4);
+    let mut opened = 0;
+    let flow = &mut sim.offer(Down, &[1.0], ms(10_000), |sim, _| {
+        // Ten clients fetch 200 kB back to back.
+        let report = sim.router.peer.streams().report();
+        if report.streams < 10 {
+            applications.connect(sim, sending(0), sending(200_000));
+            opened += 1;
+        }
+        applications.act(sim);
+    })[0];
+    flow.delays.sort();
+    let delay = flow.delays[flow.delays.len() * 95 / 100];
+    assert!(opened > 80 && delay < ms(100), "{opened} {delay:?}");
+    assert!(flow.numbers.len() > flow.sent as usize * 98 / 100);
 }

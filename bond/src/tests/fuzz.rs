@@ -7,7 +7,7 @@ use super::network::{ms, wan};
 use super::packets::{addresses, samples};
 use super::simulation::Direction::{Down, Up};
 use super::simulation::Simulation;
-use crate::frame::{Fragment, Frame, Hello, Message, Refusal, TrainReport, Welcome};
+use crate::frame::{Fragment, Frame, Hello, Message, Offer, Refusal, TrainReport, Welcome};
 use crate::packet::{End, FlowKey, Header};
 use crate::{Class, Families, Mode, Scheduler};
 
@@ -26,6 +26,7 @@ fn test_vectors() -> Vec<(Frame, &'static str)> {
         scheduler: Scheduler::Otias,
         rank: 2,
         link: "wan".into(),
+        wants_forwards: false,
     };
     let families = Families {
         ipv4: false,
@@ -46,7 +47,35 @@ fn test_vectors() -> Vec<(Frame, &'static str)> {
     };
     let (offset, bytes) = (2, Bytes::from_static(b"\xcd"));
     let stream = |message| Frame::Stream(1, message);
+    let offer = Offer {
+        stripes: true,
+        ports: Some(vec![1..=2]),
+    };
+    let striped = |fragment: &Fragment| {
+        Frame::Packet(Fragment {
+            follows: Some(2),
+            ..fragment.clone()
+        })
+    };
     vec![
+        (striped(&whole), "0a 0007 00000005 0002 ab"),
+        (striped(&fragment), "0b 000b 00000005 0002 0009 0003 ab"),
+        (
+            Frame::Hello(Hello {
+                scheduler: Scheduler::Stripe,
+                wants_forwards: true,
+                ..hello.clone()
+            }),
+            "01 0010 0000000000000001 00 00 02 03 77616e 03",
+        ),
+        (
+            Frame::Welcome(Welcome {
+                session: 1,
+                families,
+                offer,
+            }),
+            "02 000f 0000000000000001 02 03 01 0001 0002",
+        ),
         (
             Frame::FlowClass(flow, Class::ALL[1]),
             "06 0010 04 0a000001 0050 04 0a000002 0001 11 01",
@@ -94,6 +123,7 @@ fn test_vectors() -> Vec<(Frame, &'static str)> {
             Frame::Welcome(Welcome {
                 session: 4,
                 families,
+                offer: Offer::default(),
             }),
             "02 0009 0000000000000004 02",
         ),

@@ -8,7 +8,7 @@ use etherparse::{
 };
 
 use super::simulation::key;
-use crate::hub::nat::{MAX_HOSTS, Nat};
+use crate::hub::nat::{MAX_HOSTS, SharedNat};
 use crate::packet::{End, Header};
 
 fn ip(from: IpAddr, to: IpAddr) -> PacketBuilderStep<IpHeaders> {
@@ -88,7 +88,8 @@ fn the_mss_is_only_lowered_wherever_it_stands() {
 
 #[test]
 fn the_nat_keeps_peers_apart_and_is_bounded() {
-    let (mut nat, [[host, ..], _]) = (Nat::new(&key(1)), addresses());
+    let (shared, [[host, ..], _]) = (SharedNat::new(&key(1)), addresses());
+    let mut nat = shared.lock();
     let [a, b] = [2, 3].map(|byte| key(byte).public());
     let now = Instant::now();
     let (of_a, of_b) = [a, b]

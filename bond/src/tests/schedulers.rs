@@ -4,7 +4,7 @@ use foldhash::fast::FixedState;
 
 use super::network::{Wan, ms, wan};
 use super::simulation::Direction::{Down, Up};
-use super::simulation::{Direction, Received, Simulation};
+use super::simulation::{CLIENT, Direction, Received, SERVER, Simulation, udp};
 use crate::queue::MAX_QUEUED_BYTES;
 use crate::schedule::{Context, FlowId, Path, Schedule};
 use crate::{Class, Scheduler};
@@ -58,7 +58,11 @@ impl Context for FakeContext {
         self.backlogs.get(index(flow)).copied().unwrap_or(0)
     }
 
-    fn send(&mut self, flow: FlowId, _: Class, path: usize) -> usize {
+    fn can_stripe(&self) -> bool {
+        false
+    }
+
+    fn send(&mut self, flow: FlowId, _: Class, path: usize, _: bool) -> usize {
         self.backlogs[index(flow)] -= 1;
         self.paths[path].queued += SLOT;
         self.sent.push((index(flow), path));
@@ -188,4 +192,73 @@ fn a_video_does_not_push_a_download_off_the_best_link() {
     let links = [wan(9, 20), wan(6, 60)];
     let flows = overload(Scheduler::Htmt, Down, &links, &[10.0, 0.5]);
     assert!(flows[0].megabits(RUN) > 7.5, "{}", flows[0].megabits(RUN));
+}
+
+#[test]
+fn stripe_fills_both_links_with_one_flow_in_order_and_a_thin_one_does_not_wait_for_it() {
+    let lossy = Wan {
+        loss: 0.01,
+        ..wan(4, 60)
+    };
+    for (dir, second, least) in [
+        (Up, wan(4, 60), 8.5),
+        (Down, wan(4, 60), 8.5),
+        (Down, lossy, 6.0),
+    ] {
+        let flows = overload(Scheduler::Stripe, dir, &[wan(6, 20), second], &[10.0, 0.1]);
+        assert!(flows[0].megabits(RUN) > least, "{}", flows[0].megabits(RUN));
+        assert!(flows[0].reordered() == 0, "{}", flows[0].reordered());
+        let late = flows[1].delays.iter().filter(|delay| **delay > ms(100));
+        assert!(late.count() < flows[1].delays.len() / 10);
+    }
+}
+
+#[test]
+fn a_striped_flow_keeps_its_order_and_every_packet_when_a_link_dies() {
+    let mut sim = Simulation::new(Scheduler::Stripe, &[wan(6, 20), wan(6, 60)], 1);
+    let flow = &sim.offer(Down, &[7.0], ms(4000), |sim, time| {
+        sim.network.wans[1].is_cut = time > ms(3000)
+    })[0];
+    let dropped = sim.report(Down).drops["queue_delay"] as usize;
+    assert!(
+        flow.reordered() == 0 && flow.longest_gap < ms(400),
+        "{} {:?}",
+        flow.reordered(),
+        flow.longest_gap
+    );
+    assert!(flow.numbers.len() + dropped + 5 >= flow.sent as usize);
+}
+
+#[test]
+fn priority_gives_a_flow_more_than_its_fair_share_of_a_full_tunnel() {
+    for dir in [Up, Down] {
+        let received = |priority| {
+            let mut sim = Simulation::new(Scheduler::Htmt, &[wan(6, 20), wan(4, 60)], 1);
+            let (from, to) = match dir {
+                Up => (CLIENT, SERVER),
+                Down => (SERVER, sim.mapped()),
+            };
+            sim.class.priority = priority;
+            // This gives the flow its class at the hub too.
+            sim.send(Up, udp((CLIENT, 5000), (SERVER, 0), b""));
+            sim.pass(ms(100));
+            sim.take_delivered(Up);
+            let mut next_load = 0;
+            let flows = sim.offer(dir, &[2.0, 0.01], ms(5000), |sim, time| {
+                let class = std::mem::take(&mut sim.class);
+                for flow in (next_load..time.as_millis()).map(|count| (count % 20) as u16) {
+                    sim.send(dir, udp((from, 1), (to, 6000 + flow), &[0; 1400]));
+                }
+                (next_load, sim.class) = (time.as_millis(), class);
+            });
+            let on_time = flows[0].delays.iter().filter(|delay| **delay < ms(120));
+            on_time.count() as f64 / f64::from(flows[0].sent)
+        };
+        assert!(
+            received(false) < 0.5 && received(true) > 0.9,
+            "{} {}",
+            received(false),
+            received(true)
+        );
+    }
 }

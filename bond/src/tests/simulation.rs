@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use etherparse::PacketBuilder;
 
 use super::network::{HUB, Network, Transit, Wan, ms, received};
-use crate::hub::HubCore;
+use crate::hub::nat::SharedNat;
+use crate::hub::{Gate, Shard};
 use crate::packet::Header;
 use crate::router::RouterCore;
 use crate::*;
@@ -26,7 +27,8 @@ pub enum Direction {
 pub struct Simulation {
     pub network: Network,
     pub router: RouterCore,
-    pub hub: HubCore,
+    pub gate: Gate,
+    pub hub: Shard,
     pub settings: RouterSettings,
     pub links: Vec<Link>,
     /// The class of the packets that the router is given.
@@ -68,7 +70,15 @@ pub fn udp(from: ([u8; 4], u16), to: ([u8; 4], u16), payload: &[u8]) -> Vec<u8> 
 
 pub fn policy(peers: &[PublicKey]) -> HubPolicy {
     HubPolicy {
-        peers: peers.into(),
+        peers: peers
+            .iter()
+            .map(|key| PeerPolicy {
+                key: *key,
+                ports: Vec::new(),
+                max_flows: 50_000,
+                bytes_per_second: None,
+            })
+            .collect(),
         families: Families {
             ipv4: true,
             ipv6: true,
@@ -84,6 +94,8 @@ pub fn settings(scheduler: Scheduler) -> RouterSettings {
         key: key(2),
         mode: Mode::Tunnel,
         scheduler,
+        backups: Vec::new(),
+        forwards: Vec::new(),
     }
 }
 
@@ -100,7 +112,8 @@ impl Simulation {
         };
         let mut sim = Self {
             router: RouterCore::new(now, &settings, seed, &mut network).unwrap(),
-            hub: HubCore::new(now, &key(1), seed).unwrap(),
+            gate: Gate::new(now, &key(1), SharedNat::new(&key(1)), seed).unwrap(),
+            hub: Shard::new(SharedNat::new(&key(1)), seed),
             network,
             settings,
             links: (0..wans.len()).map(link).collect(),
@@ -129,7 +142,12 @@ impl Simulation {
     /// As by `kill -9`.
     pub fn restart_hub(&mut self) {
         let now = self.now();
-        self.hub = HubCore::new(now, &key(1), self.network.random.u64(..)).unwrap();
+        let (nat, seed) = (SharedNat::new(&key(1)), self.network.random.u64(..));
+        (self.gate, self.hub) = (
+            Gate::new(now, &key(1), nat.clone(), seed).unwrap(),
+            Shard::new(nat, seed),
+        );
+        self.gate.set_peers(&[key(2).public()]);
         (self.hub).set_policy(now, policy(&[key(2).public()]), &mut self.network);
     }
 
@@ -147,8 +165,8 @@ impl Simulation {
     /// The report of the end that sends in this direction.
     pub fn report(&self, dir: Direction) -> BondReport {
         match dir {
-            Up => self.router.peer.report(self.now()),
-            Down => self.hub.report(self.now()).peers.remove(0),
+            Up => self.router.report(self.now()),
+            Down => self.hub.peers[&key(2).public()].report(self.now()),
         }
     }
 
@@ -177,7 +195,9 @@ impl Simulation {
     /// Lets both ends act, and moves on to the next event or to `limit`.
     pub fn step(&mut self, limit: Instant) {
         let (now, network) = (self.network.now, &mut self.network);
-        let due = Instant::min(self.router.tick(now, network), self.hub.tick(now, network));
+        let due = (self.router.tick(now, network))
+            .min(self.gate.tick(now, network))
+            .min(self.hub.tick(now, network));
         let next = network.next_arrival().map_or(due, |at| at.min(due));
         network.now = next.min(limit).max(now + Duration::from_micros(50));
         while let Some(transit) = network.take_arrived() {
@@ -185,7 +205,9 @@ impl Simulation {
             match transit.socket {
                 Some(socket) => (self.router).receive(network.now, socket, packet, network),
                 None => {
-                    self.hub.receive(network.now, packet, network);
+                    if let Some((key, errand)) = self.gate.receive(network.now, packet, network) {
+                        self.hub.take(network.now, key, errand, network);
+                    }
                     if self.captured.len() < 200 {
                         self.captured.push(transit);
                     }
@@ -198,7 +220,11 @@ impl Simulation {
         let (now, header) = (self.now(), Header::of(&packet).unwrap());
         match dir {
             Up => self.router.send_packet(now, &header, self.class, packet),
-            Down => self.hub.send_packet(now, &header, packet),
+            Down => {
+                if let Some((key, errand)) = self.gate.route(header, packet) {
+                    self.hub.take(now, key, errand, &mut self.network);
+                }
+            }
         }
     }
 

@@ -1,9 +1,7 @@
 //! The QUIC client of a router and the QUIC server of a hub, with their transport settings.
 
-use std::cell::RefCell;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,9 +12,9 @@ use noq_proto::{
 };
 
 use super::congestion::Observer;
-use super::subtunnel::{CONNECTION_ID_BYTES, SharedEndpoint, Subtunnel};
+use super::subtunnel::{CONNECTION_ID_BYTES, Subtunnel};
 use super::tls::PinnedKeys;
-use super::udp::UdpSink;
+use super::udp::{SharedEndpoint, UdpSink};
 use crate::keys::{PrivateKey, PublicKey};
 
 const ETHERNET_MTU: u32 = 1500;
@@ -97,7 +95,7 @@ impl Client {
         let mut config = ClientConfig::new(self.crypto.clone());
         config.transport_config(transport(&observer, max_payload));
         let made = (endpoint.connect(now, config, hub, "hub")).map_err(io::Error::other)?;
-        let endpoint = Rc::new(RefCell::new(endpoint));
+        let endpoint = SharedEndpoint::new(endpoint);
         let subtunnel = Subtunnel::new(now, endpoint, made, observer, socket, max_payload);
         Ok(subtunnel)
     }
@@ -122,7 +120,7 @@ impl Server {
         let settings = Arc::new(endpoint_config(key, seed));
         let endpoint = Endpoint::new(settings, Some(Arc::new(config.clone())), true);
         Ok(Self {
-            endpoint: Rc::new(RefCell::new(endpoint)),
+            endpoint: SharedEndpoint::new(endpoint),
             config,
             pins,
         })
@@ -143,7 +141,7 @@ impl Server {
         config.transport_config(transport(&observer, max_payload));
         let (mut refusal, endpoint) = (Vec::new(), self.endpoint.clone());
         let config = Some(Arc::new(config));
-        let accepted = (endpoint.borrow_mut()).accept(incoming, now, &mut refusal, config);
+        let accepted = (endpoint.lock()).accept(incoming, now, &mut refusal, config);
         if let Some(response) = accepted.as_ref().err().and_then(|e| e.response.as_ref()) {
             udp.send(0, response, &refusal);
         }

@@ -1,16 +1,14 @@
 //! One link's QUIC connection. It sends frames, and hands back those that may not have arrived.
 
-use std::cell::RefCell;
 use std::mem;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use noq_proto::{
-    Connection, ConnectionError, ConnectionEvent, ConnectionHandle, DatagramEvent, Endpoint,
-    EndpointEvent, Event, PathId, TransportErrorCode,
+    Connection, ConnectionError, ConnectionEvent, ConnectionHandle, DatagramEvent, EndpointEvent,
+    Event, PathId, TransportErrorCode,
 };
 use rustls::AlertDescription;
 use rustls::pki_types::CertificateDer;
@@ -20,11 +18,9 @@ use super::inflight::InflightLimit;
 use super::liveness::Liveness;
 use super::tls;
 use super::tracker::FrameTracker;
-use super::udp::{UdpPacket, UdpSink};
+use super::udp::{SharedEndpoint, UdpPacket, UdpSink};
 use crate::frame::{Frame, Malformed};
 use crate::keys::PublicKey;
-
-pub type SharedEndpoint = Rc<RefCell<Endpoint>>;
 
 pub const CONNECTION_ID_BYTES: usize = 4;
 /// What QUIC sets aside in a packet: its header, the tag, and a datagram frame's header.
@@ -177,7 +173,7 @@ impl Subtunnel {
         while let Some(event) = self.connection.poll_endpoint_events() {
             // `drop` reports the connection as drained, which must happen only once.
             if !event.is_drained()
-                && let Some(answer) = self.endpoint.borrow_mut().handle_event(self.handle, event)
+                && let Some(answer) = self.endpoint.lock().handle_event(self.handle, event)
             {
                 self.connection.handle_event(answer);
             }
@@ -316,7 +312,7 @@ impl Subtunnel {
 impl Drop for Subtunnel {
     fn drop(&mut self) {
         self.poll_events();
-        (self.endpoint.borrow_mut()).handle_event(self.handle, EndpointEvent::drained());
+        (self.endpoint.lock()).handle_event(self.handle, EndpointEvent::drained());
     }
 }
 

@@ -1,6 +1,6 @@
 //! How UDP packets enter and leave the protocol code, which has no sockets of its own.
 
-use std::cell::RefCell;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
@@ -11,6 +11,20 @@ pub trait UdpSink {
     fn send(&mut self, socket: usize, transmit: &Transmit, packet: &[u8]);
     /// Until this is called, packets may be held back to leave as one GSO batch.
     fn flush(&mut self) {}
+}
+
+/// A hub's connections are on several threads, and all have one endpoint.
+#[derive(Clone)]
+pub struct SharedEndpoint(Arc<Mutex<Endpoint>>);
+
+impl SharedEndpoint {
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self(Arc::new(Mutex::new(endpoint)))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Endpoint> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// A UDP packet that has come in.
@@ -26,9 +40,11 @@ impl UdpPacket {
     pub fn feed(
         self,
         now: Instant,
-        endpoint: &RefCell<Endpoint>,
+        endpoint: &SharedEndpoint,
         response: &mut Vec<u8>,
     ) -> Option<DatagramEvent> {
-        (endpoint.borrow_mut()).handle(now, self.path, self.ecn, self.bytes, response)
+        endpoint
+            .lock()
+            .handle(now, self.path, self.ecn, self.bytes, response)
     }
 }

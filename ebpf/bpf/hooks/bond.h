@@ -80,6 +80,10 @@ __noinline int belongs_to_a_link(struct packet *p)
 	if (!is_syn(p) && ((p->kind == KIND_TCP && p->owner.links) || arrived_on(p, SOURCE)))
 		return true;
 	flow = find_flow(config, p, SOURCE);
+	/* A datagram flow that this same rule has put on a link was only waiting for the bond. */
+	if (flow && p->kind != KIND_TCP && flow->choices && flow->label == label_of(p) &&
+	    contains(families_reached(config, p), p->family))
+		return false;
 	if (!flow || !is_syn(p) || repeats_syn(config, p, flow))
 		return flow != NULL;
 	forget(&p->key, flow, flow->ticket);

@@ -38,6 +38,14 @@ static __noinline bool answers_forward(const struct site *site, const struct pac
 	return true;
 }
 
+/* The agent lists a flow there when a caller has come in through the hub. */
+static __noinline bool is_bonded(const struct packet *p)
+{
+	struct arrival_key key = arrival_of(p, SOURCE);
+
+	return bpf_map_lookup_elem(&bonded, &key);
+}
+
 /* The answer is remembered for a lease, since a route lookup is a tenth of all that a new flow costs. */
 static __always_inline enum outcome check_source(struct __sk_buff *skb, const struct site *site,
 						 const struct packet *p, struct host *host)
@@ -65,6 +73,8 @@ __noinline enum outcome check_direct(struct __sk_buff *skb, struct packet *p)
 	find_rule(skb, p);
 	rule = rule_of(p);
 	if (!rule || rule->bonds || rule->bypasses || rule->exempts || !is_for_internet(skb, p))
+		return PASS;
+	if (config->bond.devices[0] && p->kind == KIND_UDP && is_bonded(p))
 		return PASS;
 	host = host_at(&p->address[SOURCE]);
 	if (p->kind != KIND_TCP && host && host->forwarded_at &&

@@ -129,8 +129,14 @@ enum Row {
     Soak,
     /// Against an nftables flowtable, which the kernel must have; only when named
     Flowtable,
-    /// All rows of the tunnel and of the proxy
+    /// All rows of the bond
     Bond,
+    /// One flow over all links, by TCP and by QUIC
+    Stripe,
+    /// Both modes and their rivals, while other programs want the CPU
+    ShortOfCpu,
+    /// A hub with 100 peers, of which one floods it
+    Crowd,
     /// All rows of the tunnel
     Tunnel,
     /// Five flows against the links' sum
@@ -157,6 +163,12 @@ enum Row {
     ProxyVideo,
     /// Memory with 10,000 streams
     ProxyStreams,
+    /// A ping beside 1,000 new connections a second to one server
+    ProxyChurn,
+    /// A video without a rule, beside 30 clients that fetch small files
+    ProxySteady,
+    /// Unshaped links against wireguard-go
+    ProxySpeed,
 }
 
 impl Row {
@@ -234,6 +246,12 @@ fn measure(report: &mut Report, arguments: &Arguments) {
                 video::beside_downloads(report, fewer);
             }
             Row::ProxyStreams => streams::measure(report),
+            Row::ProxyChurn => bond::busy::churn(report),
+            Row::ProxySteady => bond::busy::steady_flow(report, fewer),
+            Row::ProxySpeed => speed::measure(report, Carrier::BoostUnmarked, fewer),
+            Row::Stripe => bond::stripe::measure(report, fewer),
+            Row::ShortOfCpu => bond::busy::short_of_cpu(report, fewer),
+            Row::Crowd => bond::crowd::measure(report),
         }
     }
 }

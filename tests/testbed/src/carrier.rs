@@ -29,6 +29,7 @@ pub enum Carrier {
     Afmt,
     HtmtPlain,
     Htmt,
+    Stripe,
     /// The proxy, with video replicated and given priority
     Boost,
     /// The proxy, with no rule for video
@@ -51,6 +52,7 @@ impl Carrier {
 
     pub fn has_hub(self) -> bool {
         Carrier::TUNNELS.contains(&self)
+            || self == Carrier::Stripe
             || self.is_proxy()
             || matches!(self, Carrier::MptcpTunnel | Carrier::WireguardGo)
     }

@@ -73,7 +73,7 @@ fn the_first_rule_that_matches_decides() {
 }
 
 #[test]
-fn what_begins_on_a_link_while_the_bond_is_down_stays_there() {
+fn a_connection_that_began_on_a_link_stays_there_and_a_call_joins_the_bond() {
     for outage in OUTAGES {
         with_bond(via_bond(), |router, plan| {
             outage(router);
@@ -89,7 +89,10 @@ fn what_begins_on_a_link_while_the_bond_is_down_stays_there() {
             let before = fates(&packets);
             end_outage(router);
             router.assert_sends(&open, ACK);
-            assert_eq!(fates(&packets), before);
+            assert_eq!(fates(&packets[2..]), before[2..]);
+            for call in &calls {
+                assert_eq!(router.egress(call), Fate::Bonded);
+            }
             assert_eq!(router.egress(&router.new_connection().syn()), Fate::Bonded);
         });
     }

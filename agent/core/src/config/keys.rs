@@ -41,6 +41,10 @@ pub fn kind_of(key: &str) -> Option<&'static Kind> {
         "health.max_delay_ms" => &const { Whole(1..=1900) },
         "health.grace_seconds" => &const { Whole(0..=86_400) },
         "log.interval_seconds" => &const { Whole(1..=86_400) },
+        "bond.forward.port" => &const { Whole(1..=65_535) },
+        "hub.peer.max_flows" => &const { Whole(1..=MOST_FLOWS) },
+        "hub.peer.ports" => &List,
+        "bond.forward.protocol" => &Word,
         "algorithm" | "affinity" | "cancel" | "fast_path" | "wan.quota_action" | "bond.mode"
         | "bond.scheduler" => &Word,
         "rule.algorithm" | "rule.affinity" | "rule.fallback" | "rule.priority" => &Word,

@@ -30,7 +30,7 @@ use reading::Document;
 pub use reading::{parse, with_commas};
 pub use rule::{Fallback, Priority, Rule, Via};
 use rule::{MAX_RULES, ReadFile};
-pub use values::{Prefix, Protocol};
+pub use values::{Ports, Prefix, Protocol};
 pub use wan::Wan;
 
 pub const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9747);

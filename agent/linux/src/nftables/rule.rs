@@ -25,11 +25,14 @@ const NFTA_MASQ_REG_PROTO_MAX: u16 = 3;
 const NF_NAT_RANGE_PROTO_SPECIFIED: u32 = 2;
 const NFTA_CT_DREG: u16 = 1;
 const NFTA_CT_KEY: u16 = 2;
+const IPS_DST_NAT: u32 = 1 << 5;
 const IPS_HELPER: u32 = 1 << 13;
 const NFTA_FIB_DREG: u16 = 1;
 const NFTA_FIB_RESULT: u16 = 2;
 const NFTA_FIB_FLAGS: u16 = 3;
 const NFT_FIB_RESULT_OIFNAME: u32 = 2;
+const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
+const FIB_BY_DESTINATION: u32 = 2;
 const FIB_BY_SOURCE_AND_MARK: u32 = 1 | 4;
 pub(super) const NFTA_COUNTER_PACKETS: u16 = 2;
 pub(super) const USER_DATA_COMMENT: u8 = 0;
@@ -116,6 +119,22 @@ impl Rule {
     /// `ct helper` would not do: it matches only the connections that a helper has expected.
     pub fn with_helper(self) -> Self {
         self.conntrack_has_any(libc::NFT_CT_STATUS, IPS_HELPER)
+    }
+
+    pub fn after_dnat(self) -> Self {
+        self.conntrack_has_any(libc::NFT_CT_STATUS, IPS_DST_NAT)
+    }
+
+    pub fn for_this_host(self) -> Self {
+        let lookup = [
+            (NFTA_FIB_DREG, REGISTER),
+            (NFTA_FIB_RESULT, NFT_FIB_RESULT_ADDRTYPE),
+            (NFTA_FIB_FLAGS, FIB_BY_DESTINATION),
+        ];
+        (self.untyped("fib", &lookup)).compare(
+            Operator::Equal,
+            u32::from(libc::RTN_LOCAL).to_ne_bytes().into(),
+        )
     }
 
     pub fn sent_by_this_host(self) -> Self {
@@ -221,12 +240,21 @@ impl Rule {
 
     pub fn snat_to_own_source(self, family: Family) -> Self {
         let (offset, length) = source_place(family);
-        self.load_header(offset, length).snat(family)
+        self.load_header(offset, length)
+            .nat(libc::NFT_NAT_SNAT, family)
     }
 
     pub fn snat_to(self, address: IpAddr) -> Self {
+        self.nat_to(libc::NFT_NAT_SNAT, address)
+    }
+
+    pub fn dnat_to(self, address: IpAddr) -> Self {
+        self.nat_to(libc::NFT_NAT_DNAT, address)
+    }
+
+    fn nat_to(self, kind: i32, address: IpAddr) -> Self {
         (self.store(Register::Reg1, DataAttribute::Value(octets(address))))
-            .snat(Family::of(address))
+            .nat(kind, Family::of(address))
     }
 
     /// Changes only the bits in `mask`.
@@ -241,9 +269,9 @@ impl Rule {
     }
 
     /// To the address that was loaded last.
-    fn snat(self, family: Family) -> Self {
+    fn nat(self, kind: i32, family: Family) -> Self {
         let translation = [
-            (NFTA_NAT_TYPE, libc::NFT_NAT_SNAT as u32),
+            (NFTA_NAT_TYPE, kind.cast_unsigned()),
             (NFTA_NAT_FAMILY, protocol(family).into()),
             (NFTA_NAT_REG_ADDR_MIN, REGISTER),
         ];

@@ -4,6 +4,8 @@ mod bond;
 mod page;
 
 use anyhow::Result;
+use itertools::Itertools;
+use synrace_bond::BondReport;
 use synrace_core::health::State;
 
 use super::hub::HubStatus;
@@ -62,7 +64,7 @@ fn add_router(router: &Rows<&Status>) -> Result<()> {
     let log = router.filter_map(|status| status.log.as_ref());
     log.counter("log_records_total", "Records that the flow log has made.", |log| log.records)?;
     log.by("place", |log| &log.lost).counter("log_records_lost_total", "Records that found no room, or could not be written or sent.", |count| *count)?;
-    bond::add(&router.by("peer", |status| status.bond.as_ref().map(|bond| (bond.public_key, bond))))
+    bond::add(&router.by("peer", |status| status.bond.iter().flat_map(BondReport::each_hub).map(|bond| (bond.public_key, bond)).unique_by(|(key, _)| *key)))
 }
 
 #[rustfmt::skip]

@@ -1,4 +1,4 @@
-//! The tunnel against wireguard-go where only the CPU sets a limit, and the memory that it takes.
+//! The bond against wireguard-go where only the CPU sets a limit, and the memory that it takes.
 
 use std::time::Duration;
 
@@ -35,9 +35,10 @@ struct Round {
 
 pub fn measure(report: &mut Report, tunnel: Carrier, rounds: usize) {
     let [bed, rival] = [tunnel, Carrier::WireguardGo].map(Testbed::unshaped);
+    let mode = if tunnel.is_proxy() { "Proxy" } else { "Tunnel" };
     let mut table = report::table(&[
         "Flows",
-        "Tunnel, Mbit/s",
+        "Bond, Mbit/s",
         "wireguard-go, Mbit/s",
         "Router's agent, cores",
         "Hub, cores",
@@ -56,13 +57,13 @@ pub fn measure(report: &mut Report, tunnel: Carrier, rounds: usize) {
         ]);
         let ratio = Sample::of(&rounds, |round| round.tunnel / round.wireguard);
         report.add(
-            format!("Tunnel, unshaped, {flows}: against wireguard-go"),
+            format!("{mode}, unshaped, {flows}: against wireguard-go"),
             &ratio,
             SPEEDUP,
         );
     }
-    report::print("The tunnel on unshaped links", &table);
-    add_memory(report, "Tunnel, unshaped", &bed);
+    report::print(format!("{mode} mode on unshaped links"), &table);
+    add_memory(report, &format!("{mode}, unshaped"), &bed);
 }
 
 fn round(bed: &Testbed, rival: &Testbed, bulk: Bulk) -> Round {

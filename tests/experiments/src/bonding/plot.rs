@@ -77,7 +77,7 @@ fn colour(contender: Carrier) -> RGBColor {
         Carrier::MptcpTunnel | Carrier::Otias => RGBColor(204, 121, 167),
         Carrier::PlainRace | Carrier::Afmt => RGBColor(0, 158, 115),
         Carrier::HtmtPlain => RGBColor(86, 180, 233),
-        Carrier::Htmt => RGBColor(0, 90, 170),
+        Carrier::Htmt | Carrier::Stripe => RGBColor(0, 90, 170),
         Carrier::Boost | Carrier::BoostUnmarked => RGBColor(213, 60, 0),
     }
 }

@@ -218,3 +218,32 @@ fn a_peer_takes_no_port_of_the_hubs_and_the_hub_cannot_call_into_a_lan() {
         "a restart keeps the count"
     );
 }
+
+#[test]
+fn a_peer_past_its_flows_gets_no_more_in_either_mode_and_fills_no_conntrack() {
+    crate::traffic::sites::side_by_side(&super::sites::MODES, |mode| {
+        let lab = super::sites::two_veths().build();
+        let file = lab.write_hub_config(&[&lab.router]);
+        lab.hub()
+            .write(file, &(lab.hub().read(file) + "max_flows = 50\n"));
+        let hub = synrace_lab::Hub::start(lab.hub(), file);
+        let _agent = lab.start_bonded_agent(mode, super::sites::ONLY_BOND);
+        let connections = super::sites::bonded_connections(&lab);
+        let flooder = crate::traffic::sockets::udp(lab.client(), (Family::V4.any(), 0));
+        (1000..1200).for_each(|port| {
+            _ = flooder
+                .send_to(b"", (synrace_lab::addresses::server(Family::V4), port))
+                .unwrap()
+        });
+        synrace_lab::wait_until("the surplus to be refused", || {
+            hub.peer(1).drops["flow_limit"] == 152
+        });
+        let entries = lab.hub().run("conntrack -L -p udp --orig-dst 203.0.113.1");
+        assert_eq!(entries.lines().count(), 48);
+        assert!(
+            lab.try_download(lab.client(), Family::V4, 10, "--connect-timeout 1")
+                .is_err()
+        );
+        super::sites::exchange(&connections);
+    });
+}

@@ -1,6 +1,9 @@
 //! A router bonded to a real hub.
 
+mod backups;
+pub mod forwards;
 mod hub;
+mod hub_check;
 mod injector;
 mod limits;
 mod links;

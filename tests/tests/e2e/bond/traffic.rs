@@ -139,3 +139,49 @@ fn two_routers_with_the_same_addresses_and_ports_are_kept_apart() {
         }
     }
 }
+
+#[test]
+fn stripe_spreads_one_connection_over_both_links_and_keeps_it_in_order() {
+    let lab = two_narrow_links().build();
+    let (hub, agent) = bond(&lab, "scheduler = 'stripe'");
+    assert_eq!(
+        [agent.bond().scheduler, hub.peer(1).scheduler],
+        [Some("stripe".into()), Some("stripe".into())]
+    );
+    for connection in super::sites::bonded_connections(&lab) {
+        assert_uses_both_links(|| agent.bond(), || connection.exchange(1_000_000));
+        assert_uses_both_links(|| hub.peer(1), || connection.exchange(1_000_000));
+    }
+}
+
+#[test]
+fn a_call_that_began_before_the_bond_was_up_joins_it() {
+    let lab = super::sites::two_veths().build();
+    let _agent = lab.start_agent_with_config(&lab.bond_config("", synrace_lab::BOND_ALL));
+    let calls =
+        Family::BOTH.map(|family| (family, lab.call(synrace_lab::addresses::server(family))));
+    calls
+        .iter()
+        .for_each(|(family, call)| call.await_echo_as(lab.wan(1).address(*family)));
+    let _hub = lab.start_hub();
+    calls
+        .iter()
+        .for_each(|(family, call)| call.await_echo_as(synrace_lab::addresses::hub(*family)));
+}
+
+#[test]
+fn a_proxy_serves_a_lan_with_a_small_mtu_that_its_hosts_do_not_know() {
+    let lab = super::sites::two_veths().build();
+    lab.router.run("ip link set lan mtu 1280");
+    // The host itself sends segments that fit, and asks for larger ones.
+    for family in Family::BOTH {
+        let router = synrace_lab::addresses::Subnet::LAN.host(family, 1);
+        lab.client().run(&format!(
+            "ip route replace default via {router} mtu lock 1280 advmss 1440"
+        ));
+    }
+    let _ends = bond(&lab, super::sites::PROXY);
+    super::sites::bonded_connections(&lab)
+        .iter()
+        .for_each(|connection| connection.exchange(1_000_000));
+}

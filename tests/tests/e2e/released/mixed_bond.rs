@@ -4,7 +4,10 @@
 use synrace_lab::{Family, Host, Lab, addresses, wait_until};
 
 use super::for_each_release;
-use crate::bond::sites::{ONLY_BOND, assert_downloads, bonded_connections, two_veths};
+use crate::bond::forwards::{forwards, refusals};
+use crate::bond::sites::{
+    ONLY_BOND, assert_downloads, bonded_connections, two_narrow_links, two_veths,
+};
 use crate::pinned::reload;
 use crate::traffic::sockets::Call;
 
@@ -82,4 +85,28 @@ fn a_new_router_tunnels_to_an_old_hub() {
 #[test]
 fn a_new_router_proxies_to_an_old_hub() {
     assert_bonds(Lab::hub, "proxy");
+}
+
+#[test]
+fn an_old_hub_carries_a_router_that_asks_for_stripes_and_forwards_without_them() {
+    for_each_release(|release| {
+        let lab = two_narrow_links().build();
+        lab.hub().use_synrace(release);
+        let hub = lab.start_hub();
+        let agent = lab.start_bonded_agent(
+            &format!("scheduler = 'stripe'{}", forwards(&[8443])),
+            ONLY_BOND,
+        );
+        bonded_connections(&lab)[0].exchange(1_000_000);
+        for bond in [agent.bond(), hub.peer(1)] {
+            assert_eq!(
+                (bond.scheduler.as_deref(), bond.drops["unexpected_frame"]),
+                (Some("htmt"), 0)
+            );
+        }
+        assert_eq!(
+            refusals(&lab.router),
+            ["the hub is too old to forward ports; upgrade it"; 4]
+        );
+    });
 }

@@ -23,6 +23,9 @@ interface Bond {
   up: boolean;
   mode: string;
   scheduler: string;
+  takes_new_flows: boolean;
+  backups: Bond[];
+  forwards: { protocol: string; port: number; to: string; refused: string | null }[];
   subtunnels: {
     link: string;
     state: string;

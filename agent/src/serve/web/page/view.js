@@ -27,14 +27,17 @@ export function links(status, changes, before, after) {
   });
 }
 
-/** @type {(bond: Bond) => HTMLElement[]} */
-export function bond({ up, mode, scheduler, subtunnels }) {
+/** @type {(bond: Bond, title?: string) => HTMLElement[]} */
+export function bond({ up, mode, scheduler, subtunnels, forwards, backups, takes_new_flows }, title = "Bond") {
   const rows = subtunnels.map((one) => [one.link, badge(one.state), delay(one.srtt_seconds), percent(one.loss),
     rate(one.receive_bits_per_second), rate(one.send_bits_per_second), one.reason ?? ""]);
   return [
-    element("header", "", element("h2", "", "Bond"), badge(up ? "up" : "down")),
-    aside(`In ${mode} mode, with the scheduler ${scheduler}`),
+    element("header", "", element("h2", "", title), badge(up ? "up" : "down")),
+    aside(`In ${mode} mode, with the scheduler ${scheduler}.${takes_new_flows ? " New flows take this hub." : ""}`),
     table(["Link", "State", "SRTT", "Loss", "Receiving", "Sending", "Reason"], rows, "No link reaches the hub."),
+    ...forwards.map(({ protocol, port, to, refused }) =>
+      element("p", refused ? "toned bad" : "", `The forward of ${protocol} port ${port} to ${to} is ${refused ? `refused: ${refused}` : "open"}.`)),
+    ...backups.flatMap((backup, index) => bond(backup, `Backup hub ${index + 1}`)),
   ];
 }
 
