@@ -52,9 +52,19 @@ fn a_caller_reaches_the_host_from_its_own_address_in_both_modes_with_no_rule() {
         let lab = two_veths().build();
         lab.router.nft(OPEN_FIREWALL);
         let _hub = Hub::start(lab.hub(), grant(&lab, "[8443, '5000-5010']"));
+        let to_nobody = Family::BOTH
+            .map(|family| {
+                ["tcp", "udp"]
+                    .map(|protocol| forward(protocol, 5004, (host(family).ip(), 9).into()))
+            })
+            .concat()
+            .concat();
         let rest = format!("skip_netfilter = {}", !MODES.contains(&keys));
-        let _agent = lab.start_bonded_agent(&(keys.to_owned() + &forwards(&[8443, 5003])), &rest);
-        assert_eq!(refusals(&lab.router), [""; 8]);
+        let _agent = lab.start_bonded_agent(
+            &(keys.to_owned() + &forwards(&[8443, 5003]) + &to_nobody),
+            &rest,
+        );
+        assert_eq!(refusals(&lab.router), [""; 12]);
         for family in Family::BOTH {
             for port in [8443, 5003] {
                 assert_reachable(
@@ -64,9 +74,9 @@ fn a_caller_reaches_the_host_from_its_own_address_in_both_modes_with_no_rule() {
                     host(family),
                 );
             }
-            // Nothing listens now, and the host's refusals get through.
+            // The host's refusals get through too.
             let (public, caller) = (
-                SocketAddr::new(addresses::hub(family), 8443),
+                SocketAddr::new(addresses::hub(family), 5004),
                 (addresses::server(family), 0),
             );
             let (by_tcp, by_udp) = (
