@@ -60,12 +60,13 @@ pub fn test_run(
     unsafe { bpf(BPF_PROG_TEST_RUN, &mut run) }.map(|_| run.verdict)
 }
 
-/// Where a walk through a hash map has got to.
-#[derive(Clone, Copy, Default)]
+/// Where a walk through a map has got to.
+#[derive(Default)]
 pub enum Cursor {
     #[default]
     Start,
-    At(u32),
+    /// The number of a hash map's bucket, or any other map's key.
+    At(Vec<u8>),
     End,
 }
 
@@ -73,7 +74,8 @@ pub enum Cursor {
 /// end, and the values.
 ///
 /// # Safety
-/// `sizes` must be those of the map's keys and values, and the map must not be one for each CPU.
+/// `sizes` must be those of the map's keys and values, and the map must not be one for each CPU. The cursor must
+/// be at the start, or come from this same map.
 pub unsafe fn lookup_batch(
     map: BorrowedFd<'_>,
     sizes: [usize; 2],
@@ -91,23 +93,23 @@ pub unsafe fn lookup_batch(
     }
     let in_batch = match &*cursor {
         Cursor::Start => 0,
-        Cursor::At(bucket) => ptr::from_ref(bucket) as u64,
+        Cursor::At(place) => place.as_ptr() as u64,
         Cursor::End => return Ok(Default::default()),
     };
     let [mut keys, mut values] = sizes.map(|size| vec![0_u8; most * size]);
-    let mut next_bucket = 0_u32;
+    let mut next = vec![0_u8; sizes[0].max(size_of::<u32>())];
     let mut batch = Batch {
         in_batch,
-        out_batch: ptr::from_mut(&mut next_bucket) as u64,
+        out_batch: next.as_mut_ptr() as u64,
         keys: keys.as_mut_ptr() as u64,
         values: values.as_mut_ptr() as u64,
         count: most as u32,
         map_fd: map.as_raw_fd(),
     };
     // SAFETY: both buffers hold `most` entries, whose sizes the caller vouches for, and the
-    // cursor of a hash map or an array is a u32.
+    // cursor has room for a key or a u32.
     *cursor = match unsafe { bpf(BPF_MAP_LOOKUP_BATCH, &mut batch) } {
-        Ok(_) => Cursor::At(next_bucket),
+        Ok(_) => Cursor::At(next),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Cursor::End,
         Err(error) => return Err(error),
     };
