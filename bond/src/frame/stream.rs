@@ -91,10 +91,13 @@ impl Message {
             OPENED => Self::Opened,
             // A later release may know more reasons.
             REFUSED => Self::Refused(get_variant(body).unwrap_or(Refusal::Refused)),
-            CHUNK => Self::Chunk {
-                offset: body.try_get_uint(U48)?,
-                bytes: std::mem::take(body),
-            },
+            CHUNK => {
+                let (offset, bytes) = (body.try_get_uint(U48)?, std::mem::take(body));
+                if (offset + bytes.len() as u64) >> (8 * U48) != 0 {
+                    return Err(Malformed);
+                }
+                Self::Chunk { offset, bytes }
+            }
             FINISH => Self::Finish(body.try_get_uint(U48)?),
             RESET => Self::Reset {
                 length: body.try_get_uint(U48)?,

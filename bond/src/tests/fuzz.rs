@@ -157,6 +157,17 @@ fn the_frames_keep_their_bytes() {
 }
 
 #[test]
+fn a_chunk_must_end_at_an_offset_that_can_be_written() {
+    let parses = |offset| {
+        let bytes = Bytes::from_static(b"ab");
+        let frame = Frame::Stream(1, Message::Chunk { offset, bytes });
+        Frame::decode(&mut encoded(&frame).into()).is_ok()
+    };
+    assert!(parses((1 << 48) - 3));
+    assert!(!parses((1 << 48) - 2));
+}
+
+#[test]
 fn the_schedulers_keep_their_codes() {
     use Scheduler::*;
     let released = [Htmt, HtmtPlain, Lowrtt, Otias, Afmt, RoundRobin, Boost];
