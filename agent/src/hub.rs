@@ -127,9 +127,8 @@ impl Hub {
         }
         let firewalls = &mut self.other_firewalls;
         if firewalls.reading.is_none() && !mem::replace(&mut firewalls.is_current, true) {
-            let egress = self.config.settings.egress.clone();
-            let families = self.installation.families();
-            let read = move || other_firewalls::warnings(&egress, families);
+            let needs = other_firewalls::Needs::of(&self.config, self.installation.families());
+            let read = move || other_firewalls::warnings(&needs);
             firewalls.reading = Some(spawn_blocking(read));
         }
     }
@@ -148,6 +147,7 @@ impl Hub {
             "`listen`, `egress` and the key cannot change while the hub runs; restart it"
         );
         self.config = config;
+        self.other_firewalls.is_current = false;
         self.attempt(Installation::reconcile);
         Ok(())
     }

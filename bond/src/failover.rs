@@ -6,89 +6,133 @@ use std::time::{Duration, Instant};
 
 use lru::LruCache;
 
-use crate::packet::{FlowKey, Header, TCP};
+use crate::packet::{FIN, FlowKey, Header, RST, TCP};
 use crate::settings::Families;
 
-/// A hub has failed once no subtunnel has worked for this long. Noticing that takes another second when it is idle.
+/// A hub is out once no subtunnel has worked for this long. Noticing that takes another second when it is idle.
 const SILENCE: Duration = Duration::from_millis(750);
-/// It gets new flows again once it has worked for this long.
+/// At the start each hub is taken to work for this long, as the first may have the flows of an earlier agent.
+const FIRST_HANDSHAKE: Duration = Duration::from_secs(2);
+/// After an outage of the links, the hubs come back within this time of each other.
+const STEADY: Duration = Duration::from_secs(3);
+/// A hub gets new flows again once it has worked for this long.
 const PROBATION: Duration = Duration::from_secs(10);
 /// Conntrack on the hub has forgotten a quieter flow, unless it is TCP's.
 const IDLE: Duration = Duration::from_secs(180);
 const MAX_FLOWS: NonZeroUsize = NonZeroUsize::new(1 << 17).unwrap();
 
+/// What a router knows of one hub.
+#[derive(Clone, Copy, Default)]
+pub struct Contact {
+    pub families: Families,
+    pub last_worked: Option<Instant>,
+    pub last_heard: Option<Instant>,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Standing {
-    families: Families,
-    has_worked: bool,
-    works: bool,
-    /// When it was last seen to have failed.
+    contact: Contact,
+    is_out: bool,
+    /// Without even a stall.
+    working_since: Option<Instant>,
+    /// When it was last seen to be out.
     failed_at: Option<Instant>,
 }
 
 pub struct Failover {
+    started: Instant,
     hubs: Vec<Standing>,
-    /// By the outbound flow: its hub, and its latest packet.
-    flows: LruCache<FlowKey, (usize, Instant)>,
+    /// By the outbound flow, for those on a backup: its hub, and whether it is closing.
+    connections: LruCache<FlowKey, (usize, bool)>,
+    /// All other flows: the hub, and the latest packet.
+    datagrams: LruCache<FlowKey, (usize, Instant)>,
 }
 
 impl Failover {
-    pub fn new(hubs: usize) -> Self {
+    pub fn new(now: Instant, hubs: usize) -> Self {
         Self {
+            started: now,
             hubs: vec![Standing::default(); hubs],
-            flows: LruCache::sparse(MAX_FLOWS),
+            connections: LruCache::sparse(MAX_FLOWS),
+            datagrams: LruCache::sparse(MAX_FLOWS),
         }
     }
 
-    pub fn observe(
-        &mut self,
-        now: Instant,
-        hub: usize,
-        last_worked: Option<Instant>,
-        families: Families,
-    ) {
+    pub fn observe(&mut self, now: Instant, hub: usize, contact: Contact) {
         let standing = &mut self.hubs[hub];
-        let works = last_worked.is_some_and(|at| now < at + SILENCE);
+        let works_until =
+            (contact.last_worked).map_or(self.started + FIRST_HANDSHAKE, |at| at + SILENCE);
+        let is_out = now >= works_until;
         // The end of an outage counts too, as nothing may have looked during it.
-        if standing.has_worked && !(works && standing.works) {
+        if standing.contact.last_worked.is_some() && (is_out || standing.is_out) {
             standing.failed_at = Some(now);
         }
-        (standing.works, standing.families) = (works, families);
-        standing.has_worked |= works;
+        standing.working_since =
+            (contact.last_worked == Some(now)).then(|| standing.working_since.unwrap_or(now));
+        (standing.is_out, standing.contact) = (is_out, contact);
     }
 
     /// The hub for a new flow to `destination`, or for any new flow.
     pub fn best(&self, now: Instant, destination: Option<IpAddr>) -> usize {
         let demerits = |hub: &usize| {
             let Standing {
-                families,
-                works,
+                contact,
+                is_out,
                 failed_at,
                 ..
             } = self.hubs[*hub];
-            let lacks_family = destination.is_some_and(|address| !families.has(address));
+            let lacks_family = match contact.last_worked {
+                Some(_) => destination.is_some_and(|address| !contact.families.has(address)),
+                None => is_out,
+            };
             (
                 lacks_family,
-                !works,
+                is_out,
                 failed_at.is_some_and(|at| now < at + PROBATION),
             )
         };
         (0..self.hubs.len()).min_by_key(demerits).unwrap_or(0)
     }
 
-    /// A connection cannot change its address, so it waits for its hub. Other flows leave one that has failed.
+    /// Only another hub's answers tell a dead hub from dead links.
+    fn has_died(&self, now: Instant, hub: usize) -> bool {
+        let Standing {
+            contact, is_out, ..
+        } = self.hubs[hub];
+        let outlives = |other: &Standing| {
+            other
+                .working_since
+                .is_some_and(|since| now >= since + STEADY)
+                && other.contact.last_heard > contact.last_worked
+        };
+        is_out && self.hubs.iter().any(outlives)
+    }
+
     pub fn hub_for(&mut self, now: Instant, header: &Header, packet: &[u8]) -> usize {
         if self.hubs.len() == 1 {
             return 0;
         }
         let flow = header.subject(packet).unwrap_or(header.flow);
-        let stays = |(hub, last): &(usize, Instant)| match flow.protocol {
-            TCP => !header.is_syn(packet),
-            _ => self.hubs[*hub].works && now < *last + IDLE,
+        let known = match flow.protocol {
+            TCP => self
+                .hub_of_connection(&flow)
+                .filter(|_| !header.is_syn(packet)),
+            _ => (self.datagrams.peek(&flow))
+                .filter(|(hub, last)| now < *last + IDLE && !self.has_died(now, *hub))
+                .map(|(hub, _)| *hub),
         };
-        let known = self.flows.peek(&flow).copied().filter(stays);
-        let hub = known.map_or_else(|| self.best(now, Some(flow.destination)), |(hub, _)| hub);
-        self.pin(now, flow, hub);
+        let hub = known.unwrap_or_else(|| self.best(now, Some(flow.destination)));
+        let flags = header.tcp_flags(packet).unwrap_or(0);
+        let was_closing = |(_, is_closing): &(_, bool)| *is_closing && !header.is_syn(packet);
+        if flags & (FIN | RST) != 0 || self.connections.peek(&flow).is_some_and(was_closing) {
+            // It makes room before any idle connection does.
+            if let Some((_, is_closing)) = self.connections.peek_mut(&flow) {
+                *is_closing = true;
+            }
+            self.connections.demote(&flow);
+        } else {
+            self.pin(now, flow, hub);
+        }
         // Its later fragments have only this key.
         if header.flow != flow && header.flow.protocol == flow.protocol {
             self.pin(now, header.flow, hub);
@@ -96,43 +140,139 @@ impl Failover {
         hub
     }
 
+    /// A connection cannot change its address, so it waits for its hub. One that is not known is the first
+    /// hub's, unless that has never been reached.
+    fn hub_of_connection(&self, flow: &FlowKey) -> Option<usize> {
+        let known = self.connections.peek(flow).map(|(hub, _)| *hub);
+        known.or(self.hubs[0].contact.last_worked.map(|_| 0))
+    }
+
     /// Also for a flow that has come in through that hub.
     pub fn pin(&mut self, now: Instant, flow: FlowKey, hub: usize) {
-        if self.hubs.len() > 1 {
-            self.flows.put(flow, (hub, now));
+        match (flow.protocol, hub) {
+            _ if self.hubs.len() == 1 => {}
+            (TCP, 0) => drop(self.connections.pop(&flow)),
+            (TCP, _) => drop(self.connections.put(flow, (hub, false))),
+            _ => drop(self.datagrams.put(flow, (hub, now))),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
+    use etherparse::PacketBuilder;
+
     use super::*;
+    use crate::packet::{ACK, SYN};
     use crate::tests::simulation::{CLIENT, SERVER, udp};
+
+    /// Two hubs, in steps of 100 ms.
+    struct Site {
+        now: Instant,
+        failover: Failover,
+        contacts: [Contact; 2],
+    }
+
+    impl Site {
+        fn new() -> Self {
+            let now = Instant::now();
+            let (failover, contacts) = (Failover::new(now, 2), Default::default());
+            Self {
+                now,
+                failover,
+                contacts,
+            }
+        }
+
+        /// An idle hub seems to work for a while after it was last heard.
+        fn pass(&mut self, steps: u32, work: [bool; 2], answer: [bool; 2]) {
+            for _ in 0..steps {
+                self.now += Duration::from_millis(100);
+                for (hub, contact) in self.contacts.iter_mut().enumerate() {
+                    contact.last_worked = work[hub].then_some(self.now).or(contact.last_worked);
+                    contact.last_heard = answer[hub].then_some(self.now).or(contact.last_heard);
+                    contact.families.ipv4 |= work[hub];
+                    self.failover.observe(self.now, hub, *contact);
+                }
+            }
+        }
+
+        fn run(&mut self, steps: u32, work: [bool; 2]) {
+            self.pass(steps, work, work);
+        }
+
+        fn hub_for(&mut self, packet: &[u8]) -> usize {
+            (self.failover).hub_for(self.now, &Header::of(packet).unwrap(), packet)
+        }
+
+        fn call(&mut self, port: u16) -> usize {
+            self.hub_for(&udp((CLIENT, port), (SERVER, 1), b""))
+        }
+
+        fn segment(&mut self, number: u32, flags: u8) -> usize {
+            let mut packet = Vec::new();
+            let builder = PacketBuilder::ipv4(number.to_be_bytes(), [203, 0, 113, 1], 64);
+            builder.tcp(1, 80, 0, 0).write(&mut packet, b"").unwrap();
+            packet[33] = flags;
+            self.hub_for(&packet)
+        }
+
+        fn churn(&mut self, numbers: Range<u32>) {
+            for number in numbers {
+                for flags in [SYN, ACK, FIN | ACK, ACK] {
+                    self.segment(number, flags);
+                }
+            }
+        }
+    }
 
     #[test]
     fn new_flows_leave_a_hub_at_once_and_return_late_and_running_ones_stay() {
-        let (start, mut failover) = (Instant::now(), Failover::new(2));
-        // At a second, with when the first hub last worked. Returns the hub of the flow from a port.
-        let mut hub_at = |second: u64, first_worked: u64, port| {
-            let [now, first_worked] =
-                [second, first_worked].map(|second| start + Duration::from_secs(second));
-            let families = Families {
-                ipv4: true,
-                ipv6: false,
-            };
-            failover.observe(now, 0, Some(first_worked), families);
-            failover.observe(now, 1, Some(now), families);
-            let packet = udp((CLIENT, port), (SERVER, 1), b"");
-            failover.hub_for(now, &Header::of(&packet).unwrap(), &packet)
-        };
+        let mut site = Site::new();
+        site.run(50, [true, true]);
+        assert_eq!([site.call(1), site.segment(1, SYN)], [0, 0]);
+        site.run(10, [false, true]);
         assert_eq!(
-            [hub_at(0, 0, 1), hub_at(1, 0, 1), hub_at(1, 0, 2)],
-            [0, 1, 1]
-        );
-        assert_eq!(
-            [hub_at(30, 30, 3), hub_at(39, 39, 4), hub_at(40, 40, 5)],
+            [site.call(1), site.call(2), site.segment(1, ACK)],
             [1, 1, 0]
         );
-        assert_eq!([1, 2, 5].map(|port| hub_at(60, 60, port)), [1, 1, 0]);
+        site.run(90, [true, true]);
+        assert_eq!(site.call(3), 1);
+        site.run(20, [true, true]);
+        assert_eq!([1, 2, 3, 4].map(|port| site.call(port)), [1, 1, 1, 0]);
+    }
+
+    #[test]
+    fn an_outage_of_the_links_moves_no_call() {
+        let mut site = Site::new();
+        site.run(50, [true, true]);
+        assert_eq!(site.call(1), 0);
+        site.pass(10, [false, true], [false, false]);
+        assert_eq!(site.call(1), 0);
+        site.run(5, [false, false]);
+        site.run(5, [false, true]);
+        assert_eq!(site.call(1), 0);
+    }
+
+    #[test]
+    fn after_a_restart_flows_wait_a_moment_for_the_first_hub() {
+        let mut site = Site::new();
+        site.run(5, [false, true]);
+        assert_eq!([site.call(1), site.segment(1, ACK)], [0, 0]);
+        site.run(30, [false, true]);
+        assert_eq!([site.call(1), site.segment(1, ACK)], [1, 1]);
+    }
+
+    #[test]
+    fn closed_connections_do_not_crowd_out_an_idle_one() {
+        let mut site = Site::new();
+        site.run(50, [true, true]);
+        site.run(10, [false, true]);
+        assert_eq!(site.segment(0, SYN), 1);
+        site.churn(1..MAX_FLOWS.get() as u32 + 10);
+        site.run(200, [true, true]);
+        assert_eq!([site.segment(0, ACK), site.segment(1, SYN)], [1, 0]);
     }
 }

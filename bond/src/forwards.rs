@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use lru::LruCache;
 
-use crate::packet::{End, FlowKey, Header};
+use crate::packet::{End, FlowKey, Header, TCP};
 use crate::peer::Peer;
 use crate::report::ForwardReport;
 use crate::settings::Forward;
@@ -19,14 +19,18 @@ const MAX_FRAGMENTED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// Well within the time for which the datapath believes what it has been told.
 const ANNOUNCE_AGAIN: Duration = Duration::from_secs(1);
 
+const UNREACHED: &str = "the hub has not been reached";
+
 pub struct Forwards {
     wanted: Vec<Forward>,
     /// By the flow of the answers, since two ports may lead to one socket. Each has when it was announced.
     flows: LruCache<FlowKey, (Forward, Instant)>,
     /// What became of the latest first fragment between two addresses.
     fragmented: LruCache<FlowKey, Option<Forward>>,
-    /// The flows whose answers must be sent into the bond, whatever the rules say.
+    /// The flows whose answers must be sent into the bond, whatever the rules say. The placeholder stands for
+    /// any caller.
     pub announcements: Vec<FlowKey>,
+    last_reminder: Option<Instant>,
 }
 
 /// What stands for all of a router's forwards in the family of `address`.
@@ -40,7 +44,7 @@ pub fn placeholder(address: IpAddr) -> IpAddr {
 
 fn refusal(forward: &Forward, hub: &Peer) -> Option<&'static str> {
     match &hub.offer.ports {
-        _ if hub.last_worked.is_none() => Some("the hub has not been reached"),
+        _ if hub.last_worked.is_none() => Some(UNREACHED),
         None => Some("the hub is too old to forward ports; upgrade it"),
         Some(ports) if !ports.iter().any(|range| range.contains(&forward.port)) => Some(
             "the hub does not give this router that port; add it to `ports` in its [[hub.peer]]",
@@ -59,11 +63,27 @@ impl Forwards {
             flows: LruCache::sparse(MAX_FLOWS),
             fragmented: LruCache::sparse(MAX_FRAGMENTED),
             announcements: Vec::new(),
+            last_reminder: None,
         }
     }
 
     pub fn is_empty(&self) -> bool {
         self.wanted.is_empty()
+    }
+
+    /// The datapath forgets an idle connection when it needs the room, and would then reset it.
+    pub fn announce_listeners(&mut self, now: Instant) {
+        if self
+            .last_reminder
+            .is_none_or(|at| now >= at + ANNOUNCE_AGAIN)
+        {
+            self.last_reminder = Some(now);
+            let listeners = self.wanted.iter().filter(|one| one.protocol as u8 == TCP);
+            self.announcements.extend(
+                listeners
+                    .map(|one| FlowKey::new(TCP, one.to, (placeholder(one.to.ip()), 0).into())),
+            );
+        }
     }
 
     /// The open forward that `fits` the packet's flow.
@@ -77,8 +97,10 @@ impl Forwards {
         let Some(flow) = flow else {
             return *self.fragmented.get(&header.flow)?;
         };
+        // After a restart, the hosts go on answering before the hub has been heard from.
         let is_open = |forward: &Forward| {
-            forward.protocol as u8 == flow.protocol && refusal(forward, hub).is_none()
+            forward.protocol as u8 == flow.protocol
+                && matches!(refusal(forward, hub), None | Some(UNREACHED))
         };
         let known = self.flows.get(&flow).map(|(forward, _)| *forward);
         let found = (known.into_iter().chain(self.wanted.iter().copied()))
@@ -113,9 +135,9 @@ impl Forwards {
         header.redirect(packet, End::Destination, forward.to)
     }
 
-    /// If the packet is a host's answer to a caller, addresses it from the hub's port, and returns its new header.
+    /// If the packet is from a forward's socket, addresses it from the hub's port, and returns its new header.
     pub fn answer(&mut self, hub: &Peer, header: &Header, packet: &mut [u8]) -> Option<Header> {
-        if self.is_empty() || header.is_syn(packet) {
+        if self.is_empty() {
             return None;
         }
         let forward = self.find(hub, header, header.subject(packet), |forward, flow| {

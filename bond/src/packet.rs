@@ -257,6 +257,17 @@ impl Header {
         }
     }
 
+    /// Its [`Header::subject`] as conntrack has it, with a ping's identifier for both ports. A later fragment or
+    /// an error makes no entry there.
+    pub fn tracked_flow(&self, packet: &[u8]) -> Option<FlowKey> {
+        let mut flow = (self.subject(packet)).filter(|_| self.quoted_offset(packet).is_none())?;
+        if matches!(flow.protocol, ICMP | ICMPV6) {
+            let identifier = word(packet, self.transport? + 4)?;
+            flow.ports = (identifier, identifier);
+        }
+        Some(flow)
+    }
+
     /// Replaces the address and the port at one end of its [`Header::subject`].
     pub fn redirect(&self, packet: &mut [u8], end: End, new: SocketAddr) -> Option<()> {
         self.set_endpoint(packet, end, new);

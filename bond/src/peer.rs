@@ -262,6 +262,7 @@ impl Peer {
         }
         let mut active = ActivePaths {
             can_stripe: self.stripes(),
+            is_over_limit: allowance == 0,
             ..ActivePaths::default()
         };
         for member in &mut self.members {

@@ -49,6 +49,7 @@ struct LinkState {
 pub struct RouterCore {
     pub peer: Peer,
     pub forwards: Forwards,
+    pub last_heard: Option<Instant>,
     client: Client,
     config: (Mode, Scheduler),
     hub: Vec<SocketAddr>,
@@ -73,6 +74,7 @@ impl RouterCore {
         Ok(Self {
             peer,
             forwards: Forwards::new(settings.forwards.clone()),
+            last_heard: None,
             client: Client::new(&settings.key, settings.hub_key)?,
             config,
             hub: Vec::new(),
@@ -161,6 +163,7 @@ impl RouterCore {
             return self.peer.drops.count(Reason::NoSuchConnection);
         };
         self.links[index].has_response = true;
+        self.last_heard = Some(now);
         while let Some(frame) = self.peer.next_frame(now, index) {
             match frame {
                 Frame::Welcome(welcome) => self.on_welcome(now, index, welcome, udp),
@@ -223,6 +226,7 @@ impl RouterCore {
             self.keep_connected(now, index, sockets);
         }
         self.peer.tick(now, sockets);
+        self.forwards.announce_listeners(now);
         self.deliver(now);
         let links = self.links.iter().zip(&self.peer.members);
         let down = links.filter(|(_, member)| member.subtunnel.is_none());

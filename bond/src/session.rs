@@ -58,6 +58,8 @@ pub struct ActivePaths<'a> {
     pub subtunnels: Vec<&'a mut Subtunnel>,
     /// Whether their other end can put a flow back in order.
     pub can_stripe: bool,
+    /// Only control frames may go. Hiding the free slots would not stop priority, or a scheduler that queues.
+    pub is_over_limit: bool,
 }
 
 struct Dispatch<'a, 'f> {
@@ -147,6 +149,9 @@ impl Session {
             self.schedule.wake(now, FlowId::Stream(flow), class);
         }
         self.flush_control(&mut active);
+        if active.is_over_limit {
+            return None;
+        }
         while let Some(path) = active.fastest(|path| path.free_slots() > 0)
             && let Some((_, frame)) = self.reinjected.pop_front()
         {

@@ -1,16 +1,17 @@
 //! The hub's nftables table. Peers' traffic may leave by the egress, masqueraded, and only its
 //! replies and the callers of their ports may come back.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 
 use ipnet::{IpNet, Ipv4Net};
 use itertools::iproduct;
 use synrace_bond::forward_address;
+use synrace_linux::conntrack::DatagramFlow;
 use synrace_linux::nftables::{Chain, ESTABLISHED, Hook, NEW, RELATED, Rule};
 use synrace_net::{Family, TCP, UDP};
 
-use crate::config::Config;
+use crate::config::{Config, Peer};
 use crate::device::{DEVICE, nat_pool};
 use crate::forwarding::Opening;
 
@@ -35,6 +36,32 @@ fn masquerade_ports(listen: u16) -> RangeInclusive<u16> {
     }
 }
 
+fn target_of(config: &Config, peer: &Peer, family: Family) -> IpAddr {
+    forward_address(
+        &config.settings.key,
+        peer.public_key,
+        nat_pool(family).addr(),
+    )
+}
+
+/// Whether a caller's flow goes elsewhere than its port now leads. The kernel translates only a flow's first
+/// packet, so a VPN that keeps retrying would never get through.
+pub fn is_misdirected(config: &Config, own_addresses: &[IpAddr], flow: &DatagramFlow) -> bool {
+    let Some(port) = flow
+        .destination_port
+        .filter(|_| own_addresses.contains(&flow.destination))
+    else {
+        return false;
+    };
+    let family = Family::of(flow.destination);
+    let has_port = |peer: &&Peer| peer.ports.iter().any(|ports| ports.0.contains(&port));
+    let owner = config.peers.iter().find(has_port);
+    let wanted = owner.map_or(flow.destination, |peer| target_of(config, peer, family));
+    let is_ours =
+        flow.answered_by == flow.destination || nat_pool(family).contains(&flow.answered_by);
+    is_ours && flow.answered_by != wanted
+}
+
 /// Sends the callers of each peer's ports into the device.
 fn port_forwards(config: &Config) -> Vec<Rule> {
     let mut rules = Vec::new();
@@ -42,11 +69,7 @@ fn port_forwards(config: &Config) -> Vec<Rule> {
         config.peers.iter().filter(|peer| !peer.ports.is_empty()),
         Family::ALL
     ) {
-        let address = forward_address(
-            &config.settings.key,
-            peer.public_key,
-            nat_pool(family).addr(),
-        );
+        let address = target_of(config, peer, family);
         for (ports, protocol) in iproduct!(&peer.ports, [TCP, UDP]) {
             let callers = Rule::default()
                 .entering_by(&config.settings.egress)

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use synrace_bond::{DEVICE_MTU, Device, Families, Hub, HubPolicy, HubReport};
+use synrace_linux::conntrack::Conntrack;
 use synrace_linux::cure::{BAD_ADDRESS, LOAD_TUN, OrCure, UNSUPPORTED};
 use synrace_linux::netlink::Netlink;
 use synrace_linux::nftables::Table;
@@ -26,6 +27,8 @@ pub struct Installation {
     table: Table,
     ifindex: u32,
     policy: HubPolicy,
+    /// The ports have changed, and conntrack has yet to hear of it.
+    may_misdirect: bool,
     /// `None` while it cannot be started again.
     bond: Option<Hub>,
 }
@@ -45,6 +48,7 @@ impl Installation {
             table: Table::named(firewall::TABLE),
             ifindex: 0,
             policy: HubPolicy::default(),
+            may_misdirect: false,
             bond: None,
         };
         installation.reconcile(config).inspect_err(|_| {
@@ -79,6 +83,10 @@ impl Installation {
         let network = network::read(&mut self.netlink)?;
         let policy = policy::read(&mut self.netlink, &network, config)?;
         if policy != self.policy {
+            let has_ports =
+                |policy: &HubPolicy| policy.peers.iter().any(|peer| !peer.ports.is_empty());
+            self.may_misdirect |= policy.peers != self.policy.peers
+                && (has_ports(&policy) || has_ports(&self.policy));
             // First of all, so that no failure below keeps a removed peer connected.
             (self.bond.iter_mut()).for_each(|bond| bond.set_policy(&policy));
             self.policy = policy;
@@ -136,6 +144,17 @@ impl Installation {
         )?;
         if repair.was_damaged {
             warn!("another program changed the hub's nftables table; it is back");
+        }
+        if std::mem::take(&mut self.may_misdirect) || repair.was_damaged {
+            let own = &self.policy.own_addresses;
+            let moved = Conntrack::open().and_then(|mut conntrack| {
+                conntrack.delete_datagram_flows(|flow| firewall::is_misdirected(config, own, flow))
+            });
+            if let Err(error) = moved {
+                warn!(
+                    "cannot ask conntrack ({error}), so a port's UDP callers keep their old way until they pause"
+                );
+            }
         }
         forwarding::turn_on(record, &missing, egress)?;
         // Otherwise one busy server uses up the ports, and each `connect` searches through them all.

@@ -29,6 +29,10 @@ pub struct Conntrack(Netlink);
 pub struct DatagramFlow {
     pub source: IpAddr,
     pub destination: IpAddr,
+    /// Only of UDP.
+    pub destination_port: Option<u16>,
+    /// The destination after any port forward.
+    pub answered_by: IpAddr,
     /// The source that the kernel's NAT has given it, if that is another.
     pub translated_to: Option<IpAddr>,
     /// It has a helper or was announced to one, and did not come in by a port forward.
@@ -84,18 +88,21 @@ impl Conntrack {
             let translated =
                 attribute!(attribute!(reply, Tuple::Ip)?, IPTuple::DestinationAddress)?;
             let status = attribute!(attributes, ConntrackAttribute::CtaStatus)?;
+            let transport = attribute!(original, Tuple::Proto)?;
+            let is = |protocol| transport.contains(&ProtoTuple::Protocol(protocol));
             let flow = DatagramFlow {
+                destination_port: (attribute!(transport, ProtoTuple::DestinationPort).copied())
+                    .filter(|_| is(Protocol::Udp)),
+                answered_by: *attribute!(attribute!(reply, Tuple::Ip)?, IPTuple::SourceAddress)?,
                 source: *source,
                 destination: *attribute!(addresses, IPTuple::DestinationAddress)?,
                 translated_to: (translated != source).then_some(*translated),
                 is_helped: status.intersects(Status::Helper | Status::Expected)
                     && !status.contains(Status::DstNat),
             };
-            let tcp = ProtoTuple::Protocol(Protocol::Tcp);
-            let is_tcp = attribute!(original, Tuple::Proto)?.contains(&tcp);
             let key = ConntrackAttribute::CtaTupleOrig(original.clone());
             let delete = ConntrackMessage::Delete(vec![key]);
-            (!is_tcp && test(&flow)).then(|| NetfilterMessage::new(entry.header, delete))
+            (!is(Protocol::Tcp) && test(&flow)).then(|| NetfilterMessage::new(entry.header, delete))
         })?;
         (deletions.into_iter())
             .try_for_each(|delete| tolerate(self.0.change(delete, 0), &[libc::ENOENT]))

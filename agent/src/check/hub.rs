@@ -58,7 +58,7 @@ fn examine(config: &Config) -> Result<Vec<Finding>> {
             .then(|| Severity::Warning.says("no router may connect; add a [[hub.peer]] for each")),
     );
     let warnings = match preflight::require_network_privileges() {
-        Ok(()) => other_firewalls::warnings(egress, families),
+        Ok(()) => other_firewalls::warnings(&other_firewalls::Needs::of(config, families)),
         Err(error) => vec![format!("the firewall was not checked: {error:#}")],
     };
     findings.extend(

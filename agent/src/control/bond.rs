@@ -154,14 +154,22 @@ impl Bond {
             changed.notify_one();
         };
         let mut bonded = Table::open(&datapath.pin_dir, "bonded")?;
-        let on_forward = move |protocol, host, caller| {
+        let on_forward = move |protocol, host, caller: SocketAddr| {
             let flow = BondedFlow {
                 last_seen: clock::seconds(),
-                state: FlowState::OPENING,
+                // The entry for any caller is no flow, and so must not be listed.
+                state: match caller.ip().is_unspecified() {
+                    true => FlowState::CLOSED,
+                    false => FlowState::OPENING,
+                },
                 ..BondedFlow::default()
             };
             // The map makes room by itself, and the flow is announced again in a second.
-            let _ = bonded.insert(ArrivalKey::new(protocol, host, caller), flow);
+            let mut key = ArrivalKey::new(protocol, host, caller);
+            if caller.ip().is_unspecified() {
+                key.remote_address = Default::default();
+            }
+            let _ = bonded.insert(key, flow);
         };
         let listeners = Listeners {
             on_change: Box::new(on_change),

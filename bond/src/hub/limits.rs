@@ -98,11 +98,7 @@ impl Limits {
         packet: &[u8],
         streams: usize,
     ) -> bool {
-        // A later fragment or an error makes no entry.
-        let Some(key) = header
-            .subject(packet)
-            .filter(|key| key.protocol == header.flow.protocol)
-        else {
+        let Some(key) = header.tracked_flow(packet) else {
             return true;
         };
         let table = table_of(&key);
@@ -130,8 +126,9 @@ impl Limits {
     }
 
     pub fn on_reply(&mut self, now: Instant, header: &Header, packet: &[u8]) {
-        let key = header.flow.reversed();
-        if let Some(flow) = self.flows[table_of(&key)].get_mut(&key) {
+        if let Some(key) = header.tracked_flow(packet).map(|flow| flow.reversed())
+            && let Some(flow) = self.flows[table_of(&key)].get_mut(&key)
+        {
             flow.is_answered = true;
             flow.note(now, header, packet);
         }

@@ -3,11 +3,13 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::Duration;
 
 use mio::event::Event;
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
 
@@ -28,9 +30,18 @@ pub struct Relay {
     has_sent_fin: bool,
 }
 
+const DESCRIPTORS: u64 = 1 << 16;
+
 pub fn allow_many_sockets() -> io::Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    // Each growth of a threaded process's table of descriptors waits for an RCU grace period, so grow it now.
+    let highest = most.min(DESCRIPTORS) as libc::c_int - 1;
+    let any = std::fs::File::open("/")?;
+    let copy = fcntl(&any, FcntlArg::F_DUPFD_CLOEXEC(highest));
+    // SAFETY: the descriptor is new, and nothing else knows of it.
+    drop(copy.map(|copy| unsafe { OwnedFd::from_raw_fd(copy) }));
+    Ok(())
 }
 
 /// Accepted sockets inherit all this. With a linger of zero, even `kill -9` ends in a reset.

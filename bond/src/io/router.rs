@@ -12,7 +12,7 @@ use super::client::{Client, resolve};
 use super::device::{Buffers, Device};
 use super::worker::{DEVICES, Mailbox, TERMINATOR, TOKENS_OF_A_HUB, Task, Worker};
 use crate::class::Class;
-use crate::failover::Failover;
+use crate::failover::{Contact, Failover};
 use crate::keys::PublicKey;
 use crate::peer::Peer;
 use crate::report::BondReport;
@@ -83,7 +83,7 @@ impl Router {
                 .map(start)
                 .collect::<io::Result<_>>()?;
             Ok(RouterTask {
-                failover: Failover::new(clients.len()),
+                failover: Failover::new(Instant::now(), clients.len()),
                 clients,
                 devices,
                 buffers: Buffers::default(),
@@ -215,12 +215,12 @@ impl Task for RouterTask {
             due = Some(due.map_or(own_due, |due| due.min(own_due)));
             let Families { ipv4, ipv6 } = client.core.families(now);
             (reached.ipv4, reached.ipv6) = (reached.ipv4 || ipv4, reached.ipv6 || ipv6);
-            self.failover.observe(
-                now,
-                index,
-                client.core.peer.last_worked,
-                client.core.peer.families,
-            );
+            let contact = Contact {
+                families: client.core.peer.families,
+                last_worked: client.core.peer.last_worked,
+                last_heard: client.core.last_heard,
+            };
+            self.failover.observe(now, index, contact);
             if let Some(names) = client.names_to_look_up(now) {
                 self.look_up(index, names)?;
             }

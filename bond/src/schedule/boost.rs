@@ -19,6 +19,10 @@ const DECAY_DIVISOR: u64 = 100;
 /// It also takes a fair share of the links off the count of each flow that is not a waiting stream. So a steady
 /// flow below that share stays in front. The share is at least this, which is a call of 128 kbit/s.
 const VOICE_BYTES: u64 = 1600;
+/// A stream that still waits at this age may be a steady one that has fallen behind, so it gets that share too.
+/// All such streams together get at most this part of the links, or short flows would lose their lead.
+const OLD_STREAM: Duration = Duration::from_secs(2);
+const OLD_STREAMS_DIVISOR: u64 = 4;
 
 /// A flow with priority may queue this many packets on a full link, and they leave first.
 const PRIORITY_SLOTS: u64 = 4;
@@ -39,6 +43,7 @@ struct Flow {
     class: Class,
     queue: Queue,
     sent: u64,
+    began: Instant,
     woken: Instant,
     is_waiting: bool,
     /// The slots that it has been given in this round.
@@ -104,10 +109,15 @@ impl Boost {
             .count();
         let capacity = paths.iter().map(Path::rate).sum::<f64>() * REASSIGNMENT.as_secs_f64();
         let fair_share = (capacity as u64 / (backlogged as u64).max(1)).max(VOICE_BYTES);
+        let waits = |id: &FlowId| matches!(id, FlowId::Stream(_)) && context.backlog(*id) > 0;
+        let is_old = |flow: &Flow| now >= flow.began + OLD_STREAM;
+        let old = (order.iter()).filter(|(id, flow)| waits(id) && is_old(flow));
+        let old_share = capacity as u64 / OLD_STREAMS_DIVISOR / (old.count() as u64).max(1);
         for (id, flow) in order {
-            let exempt = match id {
-                FlowId::Stream(_) if context.backlog(*id) > 0 => 0,
-                _ => fair_share,
+            let exempt = match (waits(id), is_old(flow)) {
+                (true, false) => 0,
+                (true, true) => fair_share.min(old_share),
+                (false, _) => fair_share,
             };
             flow.sent =
                 (flow.sent.saturating_sub(exempt + flow.sent / DECAY_DIVISOR)).min(LONG_FLOW);
@@ -248,6 +258,7 @@ impl Schedule for Boost {
                     false => Queue::Unassigned,
                 },
                 sent: 0,
+                began: now,
                 woken: now,
                 is_waiting: false,
                 allotted: 0,

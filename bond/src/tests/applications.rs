@@ -22,6 +22,8 @@ pub struct Application {
     pub has_left: bool,
     /// It stops reading after so much.
     pub read_limit: Option<u64>,
+    /// It has written only so much yet.
+    pub write_limit: Option<u64>,
     pub salt: u64,
     pub sent: u64,
     pub received: u64,
@@ -50,10 +52,12 @@ fn byte_at(salt: u64, offset: u64) -> u8 {
 
 impl Read for Application {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.listens_first && self.saw_end.is_none() {
+        if self.listens_first && self.saw_end.is_none() || self.write_limit == Some(self.sent) {
             return Err(ErrorKind::WouldBlock.into());
         }
-        let count = buffer.len().min((self.length - self.sent) as usize);
+        let count = buffer
+            .len()
+            .min((self.write_limit.unwrap_or(self.length) - self.sent) as usize);
         if count == 0 && self.resets {
             return Err(ErrorKind::ConnectionReset.into());
         }

@@ -177,3 +177,26 @@ fn a_steady_flow_below_its_fair_share_does_not_wait_behind_short_flows() {
     assert!(opened > 80 && delay < ms(100), "{opened} {delay:?}");
     assert!(flow.numbers.len() > flow.sent as usize * 98 / 100);
 }
+
+#[test]
+fn a_steady_connection_catches_up_after_its_first_burst() {
+    let (mut sim, mut applications) = proxy(&[wan(12, 20), wan(8, 60)], 4);
+    applications.connect(&mut sim, sending(0), sending(u64::MAX));
+    // A player fills its buffer, and then takes 1 Mbit/s.
+    let written = |time: Duration| 400_000 + time.as_millis() as u64 / 100 * 12_500;
+    let length = applications.run_until(&mut sim, |applications, sim, time| {
+        if sim.router.peer.streams().report().streams < 11 {
+            applications.connect(sim, sending(0), sending(200_000));
+        }
+        let limit = &mut applications.pairs[0].server.write_limit;
+        if limit.replace(written(time)) != Some(written(time)) {
+            applications.mark_all_ready(sim);
+        }
+        time >= ms(12_050)
+    });
+    let behind = written(length) - applications.pairs[0].client.received;
+    assert!(
+        behind <= 25_000 && applications.pairs.len() > 80,
+        "{behind}"
+    );
+}

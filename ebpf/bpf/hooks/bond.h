@@ -102,6 +102,29 @@ static __always_inline enum outcome try_bond(struct site *site, const struct rul
 	return rule->falls_back ? NEXT : DROPPED + BOND_DOWN;
 }
 
+/* The agent keeps an entry without a remote end for each TCP socket that a port forward leads to. */
+__noinline int is_from_a_forward(const struct packet *p)
+{
+	struct arrival_key key = { .protocol = IPPROTO_TCP };
+
+	if (!p || p->kind != KIND_TCP || is_syn(p))
+		return false;
+	key.local_address = p->address[SOURCE];
+	key.local_port = p->port[SOURCE];
+	return bpf_map_lookup_elem(&bonded, &key) != NULL;
+}
+
+/* The agent enters a forward's flows, and knows nothing of the rules. */
+static __always_inline void classify(struct bonded_flow *flow, const struct packet *p)
+{
+	const struct rule *rule = rule_of(p);
+
+	if (rule && rule->bonds) {
+		flow->class = rule->bond_class;
+		flow->label = label_of(p);
+	}
+}
+
 __noinline enum outcome bond_flow(struct __sk_buff *skb, struct packet *p)
 {
 	struct site *config = only_entry(&site);
@@ -119,18 +142,22 @@ __noinline enum outcome bond_flow(struct __sk_buff *skb, struct packet *p)
 		bpf_map_delete_elem(&bonded, &key);
 	} else if (flow) {
 		follow_bonded_flow(flow, p);
+		if (!flow->label && !flow->class) {
+			find_rule(skb, p);
+			classify(flow, p);
+		}
 		if (stays_bonded(config, p))
 			return send_to_bond(config, p, flow->class);
 	}
 	find_rule(skb, p);
 	rule = rule_of(p);
-	if (!p->steered || !rule || !rule->bonds || is_for_hub(p) || belongs_to_a_link(p))
+	if (!p->steered || !rule || !(rule->bonds || is_from_a_forward(p)) || is_for_hub(p) ||
+	    belongs_to_a_link(p))
 		return NEXT;
 	outcome = try_bond(config, rule, p);
 	if (outcome != REDIRECT)
 		return outcome;
-	fresh.class = rule->bond_class;
-	fresh.label = label_of(p);
+	classify(&fresh, p);
 	count_hit(fresh.label);
 	follow_bonded_flow(&fresh, p);
 	insert(&bonded, &key, &fresh, BPF_ANY);

@@ -4,7 +4,7 @@ use std::ops::{Bound, RangeBounds};
 use ipnet::IpNet;
 use synrace_net::Family;
 
-use super::steps::Step;
+use super::steps::{Step, Verdict};
 
 #[derive(Debug, Default)]
 pub struct Ruleset {
@@ -139,6 +139,16 @@ impl Chain {
     /// The index in `chains` of the one that a jump to `name` leads to from here.
     pub fn find_target(&self, chains: &[Chain], name: &str) -> Option<usize> {
         (chains.iter()).position(|other| other.table == self.table && other.name == name)
+    }
+}
+
+impl Rule {
+    pub fn is_only_for_later_packets(&self) -> bool {
+        self.steps.iter().any(Step::stops_new)
+    }
+
+    pub fn returns(&self) -> bool {
+        matches!(self.steps.last(), Some(Step::Verdict(Verdict::Return)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The series of bonds: a router's one, or each of a hub's. The label `peer` is the other end's key.
+//! The series of bonds: a router's with each hub, or each of a hub's. The label `peer` is the other end's key.
 
 use anyhow::Result;
 use synrace_bond::{BondReport, Mode, SubtunnelReport, SubtunnelState};

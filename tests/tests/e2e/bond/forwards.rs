@@ -1,9 +1,10 @@
 //! Reaching the site through the hub.
 
+use std::io::{Read, Write};
 use std::net::SocketAddr;
 
 use serde_json::Value;
-use synrace_lab::{Family, Host, Hub, Lab, addresses, ms, wait_until};
+use synrace_lab::{Family, Host, Hub, Lab, Wan, addresses, ms, wait_until};
 
 use super::sites::{MODES, PROXY, TUNNEL, site, two_narrow_links, two_veths};
 use crate::traffic::sites::side_by_side;
@@ -95,6 +96,54 @@ fn a_caller_reaches_the_host_from_its_own_address_in_both_modes_with_no_rule() {
     });
 }
 
+/// Deletes the entries of `bonded` that have a remote port.
+fn forget_callers(lab: &Lab) {
+    let map = "pinned /sys/fs/bpf/synrace/bonded";
+    let entries: Value =
+        serde_json::from_str(&lab.router.run(&format!("bpftool -j map dump {map}"))).unwrap();
+    for entry in entries.as_array().unwrap() {
+        let key = Vec::from_iter(
+            entry["key"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .flat_map(Value::as_str),
+        );
+        if key[34..36] != ["0x00"; 2] {
+            lab.router
+                .run(&format!("bpftool map delete {map} key {}", key.join(" ")));
+        }
+    }
+}
+
+#[test]
+fn a_host_can_call_out_from_its_forwarded_port_and_its_rule_classes_its_answers() {
+    side_by_side(&MODES, |mode| {
+        let lab = two_veths().build();
+        lab.router.nft(OPEN_FIREWALL);
+        let _hub = Hub::start(lab.hub(), grant(&lab, "8443"));
+        let rule = "[[rule]]\nvia = 'bond'\nreplicate = true";
+        let agent = lab.start_bonded_agent(&(mode.to_owned() + &forwards(&[8443])), rule);
+        for family in Family::BOTH {
+            let copies = || agent.bond().drops["duplicate"];
+            let (before, caller) = (copies(), udp(&lab.server, (addresses::server(family), 0)));
+            let public = (addresses::hub(family), 8443).into();
+            let call = Call::between(caller, public, udp(lab.client(), host(family)));
+            wait_until("the caller's packets to be replicated", || {
+                call.exchange(100);
+                copies() > before
+            });
+        }
+        for family in Family::BOTH {
+            let listener = lab.listen(family);
+            let own = tcp(lab.client(), host(family));
+            join(own, listener.local_addr().unwrap(), &listener)
+                .0
+                .exchange(20_000);
+        }
+    });
+}
+
 #[test]
 fn a_callers_connection_outlives_each_link_and_the_agent() {
     side_by_side(&MODES, |keys| {
@@ -121,7 +170,27 @@ fn a_callers_connection_outlives_each_link_and_the_agent() {
             agent.await_bond();
         }
         agent.kill();
-        let _agent = lab.start_bonded_agent(&keys, "");
+        // The hosts go on sending while the new agent has yet to reach the hub.
+        lab.wans.iter().for_each(Wan::cut);
+        let agent = lab.start_agent_with_config(&lab.bond_config(&keys, ""));
+        for connection in &connections {
+            (&connection.server).write_all(b"!").unwrap();
+        }
+        wait_until("their segments to wait in the bond", || {
+            agent.bond().queued_bytes > 0
+        });
+        lab.wans.iter().for_each(Wan::mend);
+        for connection in &connections {
+            (&connection.client).read_exact(&mut [0]).unwrap();
+        }
+        super::sites::exchange(&connections);
+
+        // As when the datapath has needed the room for newer flows.
+        forget_callers(&lab);
+        for connection in &connections {
+            (&connection.server).write_all(b"!").unwrap();
+            (&connection.client).read_exact(&mut [0]).unwrap();
+        }
         super::sites::exchange(&connections);
     });
 }
@@ -163,14 +232,6 @@ fn both_ends_must_agree_and_the_routers_firewall_has_the_last_word() {
     });
     while listener.recv(&mut [0]).is_ok() {}
     assert!(!gets_in(8002));
-    let fresh = udp(&lab.server, (addresses::server(Family::V4), 0));
-    listener
-        .set_read_timeout(Some(synrace_lab::PATIENCE))
-        .unwrap();
-    deliver(
-        &fresh,
-        (addresses::hub(Family::V4), 8003).into(),
-        &listener,
-        10,
-    );
+    // It has called this port before it was given.
+    wait_until("the new port to be open", || gets_in(8003));
 }

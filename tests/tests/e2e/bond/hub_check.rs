@@ -54,3 +54,40 @@ fn it_reads_the_file_as_people_save_it_and_diagnoses_the_server() {
     let _hub = synrace_lab::Hub::start(server, file);
     assert!(check(&good).0);
 }
+
+#[test]
+fn it_names_a_chain_that_shuts_out_the_routers_or_their_callers() {
+    let lab = two_veths().build();
+    let (server, file) = (lab.hub(), lab.write_hub_config(&[&lab.router]));
+    server.write(file, &(server.read(file) + "ports = [8443]\n"));
+    let complaints = || {
+        let text = server.synrace(&format!("check --config {file}")).stdout;
+        ["the routers' subtunnels", "the callers"].map(|what| text.contains(what))
+    };
+    // In the manner of ufw.
+    server.nft(
+        "table inet closed {
+            chain not_local { fib daddr type local return; drop; }
+            chain input {
+                type filter hook input priority filter; policy drop
+                ct state established,related accept
+                jump not_local
+                tcp dport 22 accept
+                udp dport 53 accept
+            }
+            chain forward {
+                type filter hook forward priority filter; policy drop
+                ct state established,related accept
+                iifname synrace-hub accept
+            }
+        }",
+    );
+    assert_eq!(complaints(), [true, true]);
+    let port = synrace_lab::addresses::HUB_PORT;
+    server.nft(&format!(
+        "add rule inet closed input udp dport {{ 123, {port} }} accept"
+    ));
+    assert_eq!(complaints(), [false, true]);
+    server.nft("add rule inet closed forward ct status dnat accept");
+    assert_eq!(complaints(), [false, false]);
+}

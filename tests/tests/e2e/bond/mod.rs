@@ -10,6 +10,7 @@ mod links;
 mod measure;
 mod proxy;
 mod restarts;
+mod shares;
 pub mod sites;
 mod steering;
 mod stranger;

@@ -8,6 +8,7 @@ pub use nftables::{CONTENT, decode};
 /// The bits of `ct state`.
 pub const INVALID: u32 = 1;
 pub const ESTABLISHED: u32 = 2;
+const NEW: u32 = 8;
 pub const UNTRACKED: u32 = 64;
 
 #[derive(Clone, Debug)]
@@ -133,6 +134,39 @@ impl KeyRange {
             first: first.to_vec(),
             last: last.to_vec(),
         }
+    }
+}
+
+impl Step {
+    /// Whether it is a test of `ct state` that a connection's first packet fails.
+    pub(super) fn stops_new(&self) -> bool {
+        let Self::Test(Test {
+            operands,
+            keys: Keys::Listed(ranges),
+            is_inverted,
+        }) = self
+        else {
+            return false;
+        };
+        let [
+            (
+                0,
+                Operand {
+                    subject: Subject::State,
+                    mask,
+                    xor,
+                    ..
+                },
+            ),
+        ] = operands[..]
+        else {
+            return false;
+        };
+        let value = aligned(&NEW.to_ne_bytes(), 0) & mask ^ xor;
+        let holds = |range: &KeyRange| {
+            (aligned(&range.first, 0)..=aligned(&range.last, 0xff)).contains(&value)
+        };
+        ranges.iter().any(holds) == *is_inverted
     }
 }
 
