@@ -27,6 +27,7 @@
 #define PROBE_PORT 33434     /* and a UDP probe to this, where traceroute too expects no service */
 #define PROBE_PORTS 64
 #define MAX_PEERS 8
+#define HOP_CHECK_MS 250     /* between checks of a gateway's MAC against the neighbour table */
 #define NEXT_TO_NOTHING 2048 /* bytes: room for a redirect or a TLS alert, and too few for a certificate */
 
 /* A resolver's answer can take many round trips of its own, where a SYN-ACK takes one. */
@@ -430,7 +431,7 @@ struct distrust {
 	link_set doubted;  /* the same for connections to `doubted_host`, until another link has been tried */
 	link_set on_trial; /* a lying link that is to get one connection, */
 	__u8 trial;        /* unless `activity` has this number already */
-	__u8 lost_families; /* those in which no link is alive, while the other has one */
+	__u8 lost_families; /* those in which no link is alive and honest, while the other has one */
 	__u8 unused[3];
 };
 
@@ -562,7 +563,7 @@ struct activity {
 	struct uplink_activity uplinks[2][MAX_LINKS];
 	__u32 placed[MAX_LINKS]; /* reported flows under `adaptive` */
 	__u32 trial;             /* the latest that has had its connection */
-	__u32 unused;
+	__u32 called_at;         /* when `callers` last had a packet, in seconds */
 };
 
 /* What the agent has measured of one uplink. */

@@ -331,7 +331,13 @@ impl Monitor {
         };
         self.trust.place(&mut distrust);
         // With both lost there is nothing to fall back on, and a SYN may still outlast the outage.
-        distrust.lost_families = match self.families.each_ref().map(|own| own.health.is_lost()) {
+        let healths = self.families.each_ref().map(|own| &own.health);
+        // A portal is worse than a refusal, as the client would stay with it. The other family still reaches it.
+        let portals = distrust.lying & healths[0].usable() & healths[1].usable();
+        let is_lost = |health: &Health| {
+            health.is_lost() || (health.usable() & !portals).is_empty() && !portals.is_empty()
+        };
+        distrust.lost_families = match healths.map(is_lost) {
             [true, false] => 1 << Family::V4 as u8,
             [false, true] => 1 << Family::V6 as u8,
             _ => 0,

@@ -33,8 +33,7 @@ use crate::install::{self, nat_table, routing, sysctls};
 use crate::log;
 use crate::race::{Notice, RaceThread};
 
-/// How often each gateway's MAC is checked against the kernel's neighbour table.
-const HOP_CHECK: Duration = Duration::from_millis(250);
+const HOP_CHECK: Duration = Duration::from_millis(synrace_common::HOP_CHECK_MS as u64);
 
 pub struct Settings {
     pub config: Config,

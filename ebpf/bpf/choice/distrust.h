@@ -18,6 +18,10 @@ __noinline int failing_links(const struct packet *p)
 	if (service == SERVICE_TCP && config->distrust.doubted &&
 	    same_address(&p->address[DESTINATION], &config->distrust.doubted_host))
 		links |= config->distrust.doubted;
+	if (service == SERVICE_TCP && p->port[DESTINATION] == DNS_PORT) {
+		links |= failing_at(config, SERVICE_DNS, p->family);
+		service = SERVICE_DNS;
+	}
 	if (service == SERVICE_DNS && links && !(healthy_links(config, p->family) & ~links & ~strangers_to_resolver(p)))
 		return 0;
 	return links;

@@ -111,6 +111,10 @@ __noinline enum outcome receive_icmp_error(struct __sk_buff *skb, struct packet 
 		TRY(judge_datagram_error(skb, p, quote, flow));
 	if (!p->elected && !is_received_by(config, flow, p, &quote->address[SOURCE]))
 		return PASS;
+	/* A closed port's errors use up its host's allowance, so that probes would go unanswered. */
+	if (quote->kind == KIND_UDP && flow->path != UNSTEERED &&
+	    same_address(&p->address[SOURCE], &quote->address[DESTINATION]))
+		note_heard(p->link, p->family, service_of(IPPROTO_UDP, quote->port[DESTINATION]));
 	to = to_lan(config, flow);
 	TRY(rewrite_quote(skb, quote, SOURCE, &to.address, to.port));
 	to.port = 0;

@@ -39,7 +39,7 @@ static __always_inline struct race *race_of_query(const struct packet *p, struct
 	return flow->races ? bpf_map_lookup_elem(&datagram_races, &key) : NULL;
 }
 
-/* Notes a query on `links`. Returns whether all have ignored earlier ones for most of a second. */
+/* Notes a query on `links`. Returns for how many hop checks all of them have ignored earlier ones. */
 __noinline int note_query(__u32 links, __u32 family)
 {
 	struct learned *facts = only_entry(&learned);
@@ -60,7 +60,7 @@ __noinline int note_query(__u32 links, __u32 family)
 		if (jiffies - hop->queried_at < shortest)
 			shortest = jiffies - hop->queried_at;
 	}
-	return config && shortest / 3 >= config->hop_check_jiffies;
+	return config ? shortest / config->hop_check_jiffies : 0;
 }
 
 /* This is no sign of health, since a modem without a line may have answered. */
@@ -93,9 +93,12 @@ static __always_inline __u32 query_entrants(struct site *site, const struct pack
 {
 	__u32 own_link = 1 << bounded(flow->link, MAX_LINKS);
 	__u32 links = datagram_entrants(p, RACED_DNS) ?: own_link;
+	__u64 ignored = (__u32)note_query(links, p->family);
 	const struct rule *rule;
 
-	if (note_query(links, p->family) && (rule = rule_of(p)))
+	/* After most of a second, unless a link is known to be slower than that. */
+	if (ignored >= 3 && (rule = rule_of(p)) &&
+	    ignored * HOP_CHECK_MS * US_PER_MS >= (__u32)patience_us(links, p->family, names_links(rule)))
 		links |= permitted_links(site, p, rule);
 	/* Only its answers can show that a link has stopped intercepting. */
 	if (flow->reported && failing_at(site, SERVICE_DNS, p->family))

@@ -52,6 +52,9 @@ __noinline enum outcome repeat_syn(struct __sk_buff *skb, struct packet *syn, st
 	keep_flow(config, syn, flow);
 	if (flow->state != RACING)
 		return leave_by_own_link(config, syn, flow);
+	/* A family's only link has no other to show it up, and may never have led to a host that could be probed. */
+	if (!flow->confined && !is_bound(syn) && !is_several(config->usable[bounded(syn->family, 2)]))
+		note_destination(syn, 0);
 	/* Nothing has answered, so any link may join, unless data has gone out on one link. */
 	if (may_copy && !is_bound(syn) && !flow->syn_payload && !syn->key.alias)
 		flow->race.entrants |= newcomers_for(config, syn, &flow->race);

@@ -77,7 +77,11 @@ static __always_inline enum outcome track_tcp(struct site *site, const struct pa
 		uncache(&p->key, flow);
 	}
 	follow_segment(site, &p->key, flow, &segment);
-	if (flow->sent_fin[OUTBOUND] && flow->sent_fin[INBOUND])
-		close_flow(p, flow);
+	if (!flow->sent_fin[OUTBOUND] || !flow->sent_fin[INBOUND])
+		return NEXT;
+	/* A client that closed first has yet to acknowledge the answer, which counts as received. */
+	if (direction == INBOUND)
+		flow->client_ack = segment.seq + 1;
+	close_flow(p, flow);
 	return NEXT;
 }

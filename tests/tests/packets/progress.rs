@@ -43,7 +43,8 @@ fn every_path_reports_the_end_and_when_asked_progress_and_one_loss_a_step() {
                 let wanted = [
                     (EventKind::PROGRESSED, 70_000),
                     (EventKind::SAW_LOSS, 70_100),
-                    (EventKind::FINISHED, 70_200),
+                    // With the server's FIN, which came last.
+                    (EventKind::FINISHED, 70_201),
                 ];
                 assert_eq!(news, wanted[if measuring { 0 } else { 2 }..]);
             });

@@ -165,7 +165,7 @@ impl Health {
 
     /// A family's only link is taken for dead once it is in the `other` family, unless it is heard.
     pub fn follow(&mut self, now: Instant, other: &Self) {
-        let usable = self.links_where(Path::is_usable);
+        let usable = self.usable();
         let Some(slot) = usable.slots().next().filter(|_| !usable.has_several()) else {
             return;
         };
@@ -280,7 +280,7 @@ impl Health {
         }
         rounds.retain(|round| now - round.sent < LONGEST_TIMEOUT);
         self.rounds = rounds;
-        let usable = self.links_where(Path::is_usable);
+        let usable = self.usable();
         let is_active = self.targets.any_is_recent(now);
         let others = match self.last_unanswered_round {
             Some(then) if now - then < STANDBY_PAUSE => usable & !self.standby,
@@ -413,10 +413,17 @@ impl Health {
             if was_answered || round.is_routine || round.targets.is_empty() {
                 continue;
             }
+            // A family's only link that leads nowhere from the start has no proven host to miss.
+            let leads_nowhere = self.gateway.is_some()
+                && !path.is_proven()
+                && round.targets.len() == TARGETS_PER_ROUND;
             let has_stopped =
                 |own: &&mut Gateway| own.answered_at.is_some_and(|at| at < round.sent);
             let gateway = self.gateway.as_mut().filter(has_stopped);
-            if gateway.is_some() || self.targets.proven_among(&round.targets, slot) > 1 {
+            if gateway.is_some()
+                || leads_nowhere
+                || self.targets.proven_among(&round.targets, slot) > 1
+            {
                 path.expect_answer(round.sent, now.max(round.sent + path.timeout()));
             }
             if let Some(gateway) = gateway {
@@ -433,6 +440,10 @@ impl Health {
     /// Whether a link is being probed because a flow is waiting.
     pub fn is_urgent(&self) -> bool {
         self.paths.iter().any(Path::is_urgent)
+    }
+
+    pub fn usable(&self) -> LinkSet {
+        self.links_where(Path::is_usable)
     }
 
     /// The links that have answered since they last came up.

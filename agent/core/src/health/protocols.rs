@@ -39,7 +39,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(600);
 struct Round {
     sequence: u16,
     sent: Instant,
-    is_answered_elsewhere: bool,
+    answered_elsewhere: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -161,7 +161,7 @@ impl Protocols {
             watch.fault.take_if(|fault| *fault == Fault::MissesProbes);
             watch.end_check(now);
         } else if let Some(round) = &mut watch.round {
-            round.is_answered_elsewhere = true;
+            round.answered_elsewhere.get_or_insert(now);
         }
         true
     }
@@ -199,11 +199,18 @@ impl Protocols {
                 .slots()
                 .map(|slot| paths[slot].timeout());
             let timeout = slowest.fold(LEAST_TIMEOUT, Duration::max);
-            if let Some(round) = watch.round.take_if(|round| now - round.sent >= timeout) {
+            // Once a quick witness has answered, a slow one is not waited for.
+            let own = LEAST_TIMEOUT.max(path.timeout());
+            let is_over = |round: &mut Round| {
+                let is_late =
+                    |answered: Instant| now - round.sent >= own && now - answered >= own / 2;
+                now - round.sent >= timeout || round.answered_elsewhere.is_some_and(is_late)
+            };
+            if let Some(round) = watch.round.take_if(is_over) {
                 let is_heard = watch
                     .waiting_since()
                     .is_some_and(|since| path.was_heard_since(since));
-                match round.is_answered_elsewhere {
+                match round.answered_elsewhere.is_some() {
                     _ if watch.fault.is_some() || stands_in => {
                         watch.not_before = Some(round.sent + WHILE_FAILING)
                     }
@@ -245,7 +252,7 @@ impl Protocols {
             watch.round = Some(Round {
                 sequence,
                 sent: now,
-                is_answered_elsewhere: false,
+                answered_elsewhere: None,
             });
             for (target, kind) in hosts {
                 probes.extend(links.slots().map(|slot| Probe {
@@ -263,9 +270,11 @@ impl Protocols {
         let watches = &mut self.watches[UDP];
         for slot in alive.slots() {
             let watch = &mut watches[slot];
-            watch
-                .fault
-                .take_if(|fault| matches!(fault, Fault::LosesReplies(until) if *until <= now));
+            watch.fault.take_if(|fault| match fault {
+                Fault::LosesReplies(until) => *until <= now,
+                // The link may drop only the ICMP errors that answer the probes.
+                Fault::MissesProbes => watch.failed_at.is_some_and(|at| now - at >= LONGEST_RETRY),
+            });
             let is_heard =
                 watch.asked_at[0].is_some_and(|since| paths[slot].was_heard_since(since));
             if watch.fault.is_some() || watch.is_excused || !is_heard || !watch.loses_replies(now) {

@@ -17,7 +17,7 @@ const LONGEST_REQUEST: u32 = 16_384;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Received {
     Nothing,
-    /// In all, as the connection has ended.
+    /// In all, as the connection has ended or fallen idle.
     Bytes(u32),
     /// So far.
     Something,
@@ -28,6 +28,7 @@ pub enum Received {
 #[derive(Clone, Copy, Debug)]
 pub struct Delivery {
     pub host: Address,
+    pub port: u16,
     pub slot: usize,
     pub handshake: Sighting,
     pub received: Received,
@@ -41,6 +42,8 @@ struct Watched {
     handshake: Sighting,
     due: Instant,
     looks: u8,
+    /// At the latest look.
+    client_ack: Option<u32>,
     reported: Option<Received>,
 }
 
@@ -62,6 +65,7 @@ impl Watched {
         let earlier = self.reported.replace(received);
         (earlier != Some(received)).then_some(Delivery {
             host: self.connection.remote(),
+            port: self.connection.id.key.remote().port(),
             slot: self.connection.link,
             handshake: self.handshake,
             received,
@@ -83,6 +87,7 @@ impl Deliveries {
             handshake: Sighting::new(won.rtt, won.ttl),
             due: now + FIRST_LOOK + won.rtt.unwrap_or(FIRST_LOOK) * 2,
             looks: 0,
+            client_ack: None,
             reported: None,
         });
     }
@@ -107,9 +112,11 @@ impl Deliveries {
             else {
                 return false;
             };
-            deliveries.extend(watched.report(flow.client_seq, flow.client_ack, false));
+            // A portal may keep the connection open after its page.
+            let is_idle = watched.client_ack.replace(flow.client_ack) == Some(flow.client_ack);
+            deliveries.extend(watched.report(flow.client_seq, flow.client_ack, is_idle));
             (watched.due, watched.looks) = (now + FIRST_LOOK, watched.looks + 1);
-            watched.looks < LOOKS
+            watched.looks < LOOKS && !matches!(watched.reported, Some(Received::Bytes(_)))
         });
         deliveries
     }

@@ -1,4 +1,4 @@
-//! Finds a link that answers DNS queries with an address of its own.
+//! Finds a link that answers DNS queries with an address of its own, or with none.
 //!
 //! Honest answers differ between links too, as a CDN gives each its nearest server. So it takes more: the
 //! answer comes from too near, or several names all get one address while they differ on another link.
@@ -40,6 +40,8 @@ struct Record {
     /// The addresses that it makes up, and when it last did.
     verdict: Option<(Vec<IpAddr>, Instant)>,
     true_answers: u8,
+    /// The names in a row for which only another link had an address.
+    denied: Vec<String>,
     /// Another link has confirmed these, though they looked made up.
     confirmed: Vec<IpAddr>,
 }
@@ -139,11 +141,15 @@ impl Record {
         let Some(first) = lookup.addresses.first() else {
             return;
         };
+        self.denied.clear();
         match &self.verdict {
             Some((made_up, _)) if share_any(made_up, &lookup.addresses) => {
                 return self.convict(now, lookup);
             }
-            Some((made_up, _)) if made_up.iter().any(|old| old.is_ipv4() == first.is_ipv4()) => {
+            Some((made_up, _))
+                if made_up.is_empty()
+                    || made_up.iter().any(|old| old.is_ipv4() == first.is_ipv4()) =>
+            {
                 self.true_answers += 1;
                 self.verdict
                     .take_if(|_| self.true_answers >= ANSWERS_TO_CLEAR);
@@ -176,7 +182,24 @@ impl Record {
 
     /// `other` answers the same query on another link.
     fn compare(&mut self, now: Instant, own: &Lookup, other: &Lookup, delays: &Delays) {
+        let sign = signs::of(
+            own.seen,
+            own.key.remote_address,
+            own.slot,
+            delays,
+            &[other.seen],
+        );
+        // A link may simply be shorter than the other. No honest resolver is its gateway, though.
+        let is_near = sign == Sign::Strong || sign == Sign::Weak && own.seen.hops == 0;
         if own.addresses.is_empty() {
+            if !other.addresses.is_empty() {
+                self.denied.retain(|name| *name != own.name);
+                self.denied.truncate(NAMES_TO_CONVICT);
+                self.denied.push(own.name.clone());
+                if is_near || self.denied.len() >= NAMES_TO_CONVICT {
+                    self.convict(now, own);
+                }
+            }
             return;
         }
         if share_any(&own.addresses, &other.addresses) {
@@ -203,15 +226,6 @@ impl Record {
         let varies = contradicted
             .iter()
             .any(|(_, there)| !share_any(there, &other.addresses));
-        let sign = signs::of(
-            own.seen,
-            own.key.remote_address,
-            own.slot,
-            delays,
-            &[other.seen],
-        );
-        // A link may simply be shorter than the other. No honest resolver is its gateway, though.
-        let is_near = sign == Sign::Strong || sign == Sign::Weak && own.seen.hops == 0;
         if is_near || contradicted.len() >= NAMES_TO_CONVICT && (varies || sign == Sign::Weak) {
             self.convict(now, own);
         }

@@ -5,10 +5,10 @@
 //! another link for a second opinion. With strong signs, or three in a row and several hosts, the link is
 //! demoted without one. Whatever a host turns out to send over another link too is no evidence.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use synrace_common::{Address, Answer, Distrust, LinkSet, MAX_LINKS, NEXT_TO_NOTHING};
+use synrace_common::{Address, Answer, Distrust, Family, LinkSet, MAX_LINKS, NEXT_TO_NOTHING};
 
 use super::deliveries::{Delivery, Received};
 use super::signs::{self, Sign};
@@ -35,6 +35,8 @@ struct Demotion {
     pause: Duration,
     /// How near the portal is in each family. Once answers come from further, it has gone.
     hops: [Option<u8>; 2],
+    /// When a handshake last came from that near, by family.
+    seen_at: [Option<Instant>; 2],
 }
 
 #[derive(Default)]
@@ -49,7 +51,7 @@ struct Record {
 #[derive(Clone, Copy)]
 struct Doubt {
     host: Address,
-    slot: usize,
+    links: LinkSet,
     since: Instant,
 }
 
@@ -163,7 +165,17 @@ impl Record {
             trial_due: now + FIRST_TRIAL,
             pause: FIRST_TRIAL,
             hops,
+            seen_at: [None; 2],
         });
+    }
+
+    /// A portal may leave one family alone, whose connections then show nothing.
+    fn has_portal_outside(&self, now: Instant, family: Family) -> bool {
+        self.demotion.is_some_and(|demotion| {
+            let is_there = |at: &Instant| now - *at < FIRST_TRIAL;
+            demotion.hops[family as usize].is_none()
+                && demotion.seen_at.iter().flatten().any(is_there)
+        })
     }
 
     fn restore(&mut self, now: Instant) {
@@ -184,7 +196,14 @@ impl Portals {
 
     pub fn forget(&mut self, slot: usize) {
         self.records[slot] = Record::default();
-        self.doubt.take_if(|doubt| doubt.slot == slot);
+        self.end_doubt(slot);
+    }
+
+    fn end_doubt(&mut self, slot: usize) {
+        self.doubt.take_if(|doubt| {
+            doubt.links.set(slot, false);
+            doubt.links.is_empty()
+        });
     }
 
     /// A demoted link still gets copies of SYNs, so its return costs no connection.
@@ -194,13 +213,13 @@ impl Portals {
             answer.connection.id.key.family(),
         );
         let hops = Sighting::new(None, answer.ttl).hops;
-        let portal = record
-            .demotion
-            .as_mut()
-            .map(|demotion| &mut demotion.hops[family]);
-        match portal {
-            Some(Some(near)) if *near < hops && *near <= signs::ACCESS_HOPS => record.restore(now),
-            _ => {}
+        let Some(demotion) = &mut record.demotion else {
+            return;
+        };
+        match demotion.hops[family].filter(|near| *near <= signs::ACCESS_HOPS) {
+            Some(near) if near < hops => record.restore(now),
+            Some(_) => demotion.seen_at[family] = Some(now),
+            None => {}
         }
     }
 
@@ -215,6 +234,9 @@ impl Portals {
             return;
         }
         let record = &mut self.records[delivery.slot];
+        if record.has_portal_outside(now, delivery.host.family()) {
+            return;
+        }
         if delivery.is_update {
             let is_its =
                 |old: &Delivery| (old.host, old.received) == (delivery.host, Received::Nothing);
@@ -226,11 +248,10 @@ impl Portals {
             Received::Nothing => false,
             Received::Bytes(bytes) => {
                 // A demoted link's trial is judged against what it sent before.
+                let mut before = record.suspects.iter().map(|old| old.received);
                 let is_new = bytes >= NEXT_TO_NOTHING
-                    && !record
-                        .suspects
-                        .iter()
-                        .any(|old| old.received.is_like(delivery.received));
+                    && (sign < Sign::Weak || before.clone().any(|old| old.page().is_some()))
+                    && !before.any(|old| old.is_like(delivery.received));
                 sign == Sign::Vouched || bytes > LARGEST_PAGE || record.demotion.is_some() && is_new
             }
             Received::Something | Received::Plenty if sign >= Sign::Weak => return,
@@ -256,8 +277,12 @@ impl Portals {
             record.suspects.retain(|old| {
                 old.host.family() != family || is_plain && old.received != Received::Nothing
             });
-            self.doubt
-                .take_if(|doubt| doubt.slot == delivery.slot && doubt.host.family() == family);
+            if self
+                .doubt
+                .is_some_and(|doubt| doubt.host.family() == family)
+            {
+                self.end_doubt(delivery.slot);
+            }
         } else if counts {
             self.judge(now, delivery, delays);
         }
@@ -279,16 +304,22 @@ impl Portals {
         if evidence.len() < least || record.demotion.is_some() {
             return;
         }
-        if is_strong
-            || evidence.len() >= TO_DEMOTE && evidence.iter().any(|one| one.host != latest.host)
-        {
+        // One server may have an address in each family.
+        let hosts = evidence.iter().map(|one| one.host.ip());
+        let hosts =
+            BTreeSet::from_iter(hosts.filter(|host| Family::of(*host) == latest.host.family()));
+        let is_near = evidence.iter().any(|one| sign(one, delays) >= Sign::Weak);
+        let enough_hosts = if is_near { 2 } else { TO_DEMOTE };
+        if is_strong || evidence.len() >= TO_DEMOTE && hosts.len() >= enough_hosts {
             record.demote(now);
-            self.doubt.take_if(|doubt| doubt.slot == latest.slot);
+            self.end_doubt(latest.slot);
         } else {
-            let (host, slot) = (latest.host, latest.slot);
+            // The second opinion may itself come from a portal.
+            let earlier = self.doubt.filter(|doubt| doubt.host == latest.host);
             self.doubt = Some(Doubt {
-                host,
-                slot,
+                host: latest.host,
+                links: earlier.map_or(LinkSet::NONE, |doubt| doubt.links)
+                    | LinkSet::of(latest.slot),
                 since: now,
             });
         }
@@ -302,21 +333,31 @@ impl Portals {
         delivery: &Delivery,
         delays: &Delays,
     ) {
-        let record = &mut self.records[slot];
+        let record = &self.records[slot];
         let is_doubted = self
             .doubt
-            .is_some_and(|doubt| (doubt.slot, doubt.host) == (slot, delivery.host));
-        let mut suspects = record
-            .suspects
-            .iter()
-            .filter(|_| is_doubted || record.demotion.is_some());
-        let Some(suspect) = suspects.find(|old| old.host == delivery.host) else {
+            .is_some_and(|doubt| doubt.links.contains(slot) && doubt.host == delivery.host);
+        let suspects = (record.suspects.iter())
+            .filter(|old| old.host == delivery.host && (is_doubted || record.demotion.is_some()));
+        // One quiet service says nothing of its host's others, unless something else answered for it.
+        let is_comparable = |old: &&Delivery| {
+            old.port == delivery.port
+                || sign(old, delays) >= Sign::Weak
+                || suspects.clone().any(|other| other.port != old.port)
+        };
+        let Some(suspect) = suspects.clone().find(is_comparable) else {
             return;
         };
         let Some(differs) = delivery.received.differs_from(suspect.received) else {
             return;
         };
-        self.doubt.take_if(|_| is_doubted);
+        if !differs && sign(delivery, delays) >= Sign::Weak {
+            return;
+        }
+        if is_doubted {
+            self.end_doubt(slot);
+        }
+        let record = &mut self.records[slot];
         if differs {
             return record.demote(now);
         }
@@ -347,7 +388,7 @@ impl Portals {
     }
 
     pub fn doubted(&self) -> LinkSet {
-        self.doubt.iter().map(|doubt| doubt.slot).collect()
+        self.doubt.map_or(LinkSet::NONE, |doubt| doubt.links)
     }
 
     pub fn place(&self, distrust: &mut Distrust) {

@@ -27,26 +27,30 @@ pub fn of(
     elsewhere: &[Sighting],
 ) -> Sign {
     let is_nearer = |hops: u8| seen.hops <= ACCESS_HOPS && seen.hops < hops;
-    let ping = delays.sighting(host, slot, Source::Ping);
-    match ping {
-        Some(ping) if is_nearer(ping.hops) => return Sign::Strong,
-        // The ping may have stood in a queue.
-        Some(ping) if seen.is_far_quicker_than(ping) => return Sign::Weak,
-        // The gateway may answer pings in everyone's name too.
-        Some(ping) if ping.hops > 0 => return Sign::Vouched,
-        _ => {}
-    }
     let others = (0..MAX_LINKS)
         .filter(|other| *other != slot)
         .flat_map(|other| {
             [Source::Handshake, Source::Ping].map(|source| delays.sighting(host, other, source))
         });
     let others = others.flatten().chain(elsewhere.iter().copied());
+    let nearest_elsewhere = others.map(|other| other.hops).min();
+    let ping = delays.sighting(host, slot, Source::Ping);
+    match ping {
+        Some(ping) if is_nearer(ping.hops) => return Sign::Strong,
+        // The ping may have stood in a queue.
+        Some(ping) if seen.is_far_quicker_than(ping) => return Sign::Weak,
+        // The gateway may answer pings in everyone's name too, and so may a portal behind a modem.
+        Some(ping) if ping.hops > 0 && nearest_elsewhere.is_some_and(is_nearer) => {
+            return Sign::Unknown;
+        }
+        Some(ping) if ping.hops > 0 => return Sign::Vouched,
+        _ => {}
+    }
     let floor = delays
         .least_hops(host.family(), slot)
         .filter(|hops| *hops > 0);
     // Links differ in length, so the others count only while this one's own pings say nothing.
-    match floor.or(others.map(|other| other.hops).min()) {
+    match floor.or(nearest_elsewhere) {
         Some(hops) if is_nearer(hops) => Sign::Weak,
         _ => Sign::Unknown,
     }

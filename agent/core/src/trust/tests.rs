@@ -12,11 +12,13 @@ use crate::race::examples::{ms, won};
 /// Hops away.
 const PORTAL: u8 = 1;
 const SERVER: u8 = 9;
+const LAST: usize = 2;
 
 struct World {
     trust: Trust,
     delays: Delays,
     now: Instant,
+    port: u16,
 }
 
 impl World {
@@ -26,10 +28,11 @@ impl World {
             trust,
             delays,
             now: Instant::now(),
+            port: 80,
         }
     }
 
-    /// A request on `link` that gets so many bytes. The other link's copy reaches the real server.
+    /// A request on `link` that gets so many bytes. The last link's copy reaches the real server.
     fn fetch(&mut self, link: usize, host: u8, hops: u8, bytes: u32) {
         let mut connection = Connection {
             link,
@@ -38,7 +41,8 @@ impl World {
         };
         let host = IpAddr::from([203, 0, 113, host]).into();
         connection.id.key.remote_address = host;
-        for (slot, hops) in [(link, hops), (1 - link, SERVER)] {
+        connection.id.key.remote_port = self.port.to_be();
+        for (slot, hops) in [(link, hops), (LAST, SERVER)] {
             let seen = Sighting::new(Some(ms(5) * hops.into()), 64 - hops);
             self.delays
                 .add(self.now, host, slot, Source::Handshake, seen);
@@ -57,6 +61,14 @@ impl World {
         (connection.client_seq, connection.acks[0]) = (300, bytes + 2);
         self.trust
             .on_event(self.now, &Event::Finished(connection), &self.delays);
+    }
+
+    fn ping(&mut self, link: usize, host: u8, hops: u8) {
+        let (host, seen) = (
+            IpAddr::from([203, 0, 113, host]).into(),
+            Sighting::new(Some(ms(5) * hops.into()), 64 - hops),
+        );
+        self.delays.add(self.now, host, link, Source::Ping, seen);
     }
 
     fn distrust(&mut self) -> Distrust {
@@ -114,4 +126,40 @@ fn a_liar_that_looks_far_away_is_tried_ever_more_rarely_until_it_delivers() {
     assert_eq!(trials, [0, 1, 1, 2, 3]);
     world.fetch(0, 4, SERVER, 50_000);
     assert_eq!(world.distrust().lying, LinkSet::NONE);
+}
+
+#[test]
+fn a_quiet_service_is_not_judged_by_its_hosts_others() {
+    let mut world = World::new();
+    world.port = 9000;
+    [1, 2, 1]
+        .into_iter()
+        .for_each(|host| world.fetch(0, host, SERVER, 0));
+    world.port = 80;
+    world.fetch(1, 1, SERVER, 50_000);
+    assert_eq!(world.distrust().lying, LinkSet::NONE);
+}
+
+#[test]
+fn two_portals_do_not_excuse_each_other() {
+    let mut world = World::new();
+    for link in [0, 1] {
+        world.ping(link, 2, SERVER);
+        (0..2).for_each(|_| world.fetch(link, 1, PORTAL, 200));
+    }
+    assert_eq!(world.distrust().doubted, LinkSet(0b11));
+    world.fetch(LAST, 1, SERVER, 50_000);
+    assert_eq!(world.distrust().lying, LinkSet(0b11));
+}
+
+#[test]
+fn a_portals_page_does_not_restore_its_link_after_a_restart() {
+    let mut world = World::new();
+    let left = Distrust {
+        lying: LinkSet::of(0),
+        ..Distrust::default()
+    };
+    world.trust.adopt(world.now, &left);
+    (1..=2).for_each(|host| world.fetch(0, host, PORTAL, 30_000));
+    assert_eq!(world.distrust().lying, LinkSet::of(0));
 }

@@ -35,7 +35,7 @@ fn add_router(router: &Rows<&Status>) -> Result<()> {
     links.gauge("link_degraded", "Whether the link is past a limit on loss or delay.", |link| Some([link.ipv4.state, link.ipv6.state].contains(&State::Degraded).into()))?;
     links.gauge("link_draining", "Whether the link is being drained.", |link| Some(link.draining.into()))?;
     links.gauge("link_standby", "Whether the link is unused because a better tier works.", |link| Some(link.standby.into()))?;
-    links.gauge("link_demoted", "Whether new connections avoid the link for carrying little or nothing.", |link| Some(link.demoted.is_some().into()))?;
+    links.gauge("link_demoted", "Whether new connections avoid the link for answering connections itself, or for being far too slow.", |link| Some(link.demoted.is_some().into()))?;
     let protocols = links.by("protocol", |link| ["tcp", "udp", "dns"].map(|protocol| (protocol, [&link.ipv4, &link.ipv6].iter().any(|family| family.failing.contains_key(protocol)))));
     protocols.gauge("link_protocol_failing", "Whether the link drops or intercepts the protocol, in either family.", |fails| Some(fails.into()))?;
     let capacities = links.by("direction", |link| [("download", link.download_bits_per_second), ("upload", link.upload_bits_per_second)]);

@@ -2,10 +2,14 @@
 
 use std::net::IpAddr;
 
-use synrace_lab::{Family, Host, Lab, Process, addresses, wait_until};
+use synrace_lab::{
+    Family, Host, Lab, Link, Process, Site, addresses, assert_in_time, ms, retry_missed_deadline,
+    wait_until,
+};
 
 use super::quick_and_slow;
 use crate::support::await_udp_sockets;
+use crate::traffic::sockets::{dns_message, udp};
 
 const PORTAL: &str = "192.0.2.99";
 
@@ -79,7 +83,7 @@ fn a_link_that_intercepts_dns_wins_no_lookups_until_it_stops() {
         let mut lies = 0;
         wait_until("the verdict", || {
             lies += u8::from(!is_answered_truly(&lab, family, lies + 1));
-            std::thread::sleep(synrace_lab::ms(100));
+            std::thread::sleep(ms(100));
             agent.metric(failing) == 1.0
         });
         assert!((1..=3).contains(&lies), "{lies} under {config}");
@@ -99,4 +103,45 @@ fn a_link_that_intercepts_dns_wins_no_lookups_until_it_stops() {
         }
         agent.down();
     }
+}
+
+#[test]
+fn so_does_one_that_denies_every_name() {
+    let lab = quick_and_slow();
+    let (wan, _honest) = (lab.wan(1), start_honest_resolver(&lab));
+    let gateways = Family::BOTH.map(|family| wan.gateway(family));
+    let _portal = start_resolver(&wan.isp, gateways, "local-zone: . always_nxdomain");
+    wan.isp.nft(
+        "table inet portal {
+            chain prerouting { type nat hook prerouting priority dstnat; meta l4proto { tcp, udp } th dport 53 redirect; }
+        }",
+    );
+    let (_agent, server) = (lab.start_agent(""), addresses::server(Family::V4));
+    let is_found = |flags| {
+        let dig = format!("dig -r +short {flags} @{server} site1.example");
+        lab.client().run(&dig).trim() == "192.0.2.1"
+    };
+    assert!(!is_found(""));
+    wait_until("the verdict", || is_found(""));
+    assert!(is_found("+tcp"));
+}
+
+#[test]
+fn a_slow_link_keeps_its_rules_queries() {
+    retry_missed_deadline(|| {
+        let lab = Site::with_links([Link::tap(ms(1200)), Link::tap(ms(10))]).build();
+        let _agent = lab.start_agent_with_config("[[rule]]\nvia = ['wan1']");
+        let resolver = udp(&lab.server, (addresses::server(Family::V4), 53));
+        let client = udp(lab.client(), (Family::V4.any(), 0));
+        for id in 0..2 {
+            client
+                .send_to(&dns_message(id, false), resolver.local_addr().unwrap())
+                .unwrap();
+            std::thread::sleep(ms(900 * (1 - u64::from(id))));
+        }
+        for _ in 0..2 {
+            let link = lab.wan_of(resolver.recv_from(&mut [0]).unwrap().1.ip());
+            assert_in_time(link == 1, "the second query");
+        }
+    });
 }

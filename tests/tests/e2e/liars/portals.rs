@@ -1,11 +1,13 @@
 //! An ISP that accepts every connection itself.
 
 use std::io::{Read, Write};
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 
+use socket2::SockRef;
 use synrace_lab::addresses::Subnet;
 use synrace_lab::{
-    Agent, Family, Lab, Proxy, assert_in_time, ms, retry_missed_deadline, seeded_bytes, wait_until,
+    Agent, Family, Lab, Link, Proxy, Site, assert_in_time, ms, retry_missed_deadline, seeded_bytes,
+    wait_until,
 };
 
 use super::quick_and_slow;
@@ -76,6 +78,53 @@ fn so_does_one_that_redirects() {
 #[test]
 fn so_does_one_that_serves_a_whole_page() {
     is_demoted_and_restored(Proxy::WholePage);
+}
+
+#[test]
+fn so_does_one_that_keeps_its_connections_open() {
+    let lab = quick_and_slow();
+    lab.wan(1).set_proxy(Some(Proxy::WholePage));
+    let agent = lab.start_agent("");
+    let _held = [1, 2, 3].map(|server| {
+        let server = SocketAddr::new(Subnet::SERVER.host(Family::V6, server), 80);
+        let mut stream = lab.client().dial(0, server).unwrap();
+        stream.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+        stream.read_exact(&mut [0; PAGE]).unwrap();
+        stream
+    });
+    wait_until("the demotion", || agent.status().link(1).demoted.is_some());
+}
+
+#[test]
+fn a_family_that_only_a_portal_has_is_refused() {
+    let lab = Site::with_links([Link::tap(ms(4)), Link::tap(ms(40)).only(Family::V4)]).build();
+    lab.wan(1).set_proxy(Some(Proxy::CaptivePortal));
+    let _agent = lab.start_agent("");
+    wait_until("the demotion", || fetch(&lab, Family::V4, 1));
+    let server = SocketAddr::new(Subnet::SERVER.host(Family::V6, 1), 80);
+    wait_until("the refusal", || lab.client().dial(0, server).is_err());
+}
+
+#[test]
+fn a_client_that_closes_before_its_answer_casts_no_doubt() {
+    let lab = quick_and_slow();
+    let agent = lab.start_agent("");
+    for server in 1..=4 {
+        let listener = lab.listen_on(Subnet::SERVER.host(Family::V4, server));
+        let mut connection = lab.connect_from(lab.client(), 0, &listener);
+        connection.client.write_all(b"anybody?").unwrap();
+        connection.client.shutdown(Shutdown::Write).unwrap();
+        connection.server.read_to_end(&mut Vec::new()).unwrap();
+        // So that the answer and the FIN share a segment.
+        SockRef::from(&connection.server)
+            .set_tcp_cork(true)
+            .unwrap();
+        connection.server.write_all(&[0; 500]).unwrap();
+        connection.server.shutdown(Shutdown::Write).unwrap();
+        connection.client.read_to_end(&mut Vec::new()).unwrap();
+        std::thread::sleep(ms(60));
+    }
+    assert_eq!(agent.status().link(1).demoted, None);
 }
 
 #[test]

@@ -10,6 +10,7 @@ use synrace_lab::{
 };
 
 use super::{filter_at_isp, quick_and_slow};
+use crate::traffic::sockets::{tcp, udp};
 
 fn failing(agent: &Agent, link: u8, family: Family) -> Vec<String> {
     let status = agent.status();
@@ -119,6 +120,44 @@ fn one_silent_destination_condemns_no_protocol() {
             assert_eq!(failing(&agent, link, family), [""; 0]);
         }
     }
+}
+
+#[test]
+fn a_stream_to_a_closed_port_condemns_no_protocol() {
+    let lab = quick_and_slow();
+    lab.server.set_sysctl("net.ipv4.icmp_ratelimit", 1000);
+    let (agent, client) = (
+        lab.start_agent(""),
+        udp(lab.client(), (Family::V4.any(), 0)),
+    );
+    for _ in 0..20 {
+        for _ in 0..10 {
+            client
+                .send_to(b"?", (addresses::server(Family::V4), 9))
+                .unwrap();
+            sleep(ms(20));
+        }
+        assert_eq!(failing(&agent, 1, Family::V4), [""; 0]);
+    }
+}
+
+#[test]
+fn a_family_that_has_never_led_anywhere_is_refused() {
+    let lab = Site::with_links([Link::tap(ms(10)), Link::tap(ms(20)).only(Family::V4)]).build();
+    filter_at_isp(&lab, 1, "meta nfproto ipv6 drop");
+    let (_agent, mut servers) = (lab.start_agent(""), (1..=4).cycle());
+    let mut dial = || {
+        let server = SocketAddr::new(Subnet::SERVER.host(Family::V6, servers.next().unwrap()), 80);
+        let client = tcp(lab.client(), (Family::V6.any(), 0));
+        client
+            .connect_timeout(&server.into(), ms(1200))
+            .map_err(|error| error.kind())
+    };
+    wait_until("the refusal", || {
+        dial() == Err(ErrorKind::ConnectionRefused)
+    });
+    filter_at_isp(&lab, 1, "");
+    wait_until("the family to work", || dial().is_ok());
 }
 
 #[test]
