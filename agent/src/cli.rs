@@ -79,7 +79,7 @@ enum Command {
     },
     /// Validate the configuration and diagnose the machine, changing nothing
     Check(Options),
-    /// Estimate each link's capacity to and from the hub, by packet trains
+    /// Estimate each link's capacity to and from the first hub, by packet trains
     Measure {
         #[command(flatten)]
         request: measure::Request,
@@ -157,11 +157,14 @@ fn execute(command: Command, folders: &Folders) -> Result<()> {
             preflight::require_privileges()?;
             let table = FlowTable::open(&folders.pin_dir)?;
             table.check(&filter)?;
-            report::flows::print(&mut out, json, |print| table.for_each(&filter, print))?;
-            out.flush()?;
+            // A reader that has seen enough, such as `head`, must not call the kill off.
+            let printed =
+                report::flows::print(&mut out, json, |print| table.for_each(&filter, print))
+                    .and_then(|()| Ok(out.flush()?));
             if kill && let Reply::Killed(count) = client::ask(folders, &Request::Kill(filter))? {
                 eprintln!("ended {count} flows");
             }
+            printed?;
         }
         Command::Hosts { json } => {
             hub::require_absence("hosts")?;
@@ -187,7 +190,11 @@ fn execute(command: Command, folders: &Folders) -> Result<()> {
         Command::Keygen { file } => writeln!(out, "{}", key_file::create(&file)?)?,
         Command::Manuals { share } => manuals::write(Cli::command(), &share)?,
         Command::MakeTerminator => synrace_bond::make_terminator()?,
-        Command::Reload => drop(client::ask(folders, &Request::Reload)?),
+        Command::Reload => {
+            if let Reply::Warnings(all) = client::ask(folders, &Request::Reload)? {
+                (all.iter()).for_each(|text| eprintln!("warning: {}", printable(text)));
+            }
+        }
         Command::Drain { link } => drop(client::ask(folders, &Request::Drain(link))?),
         Command::Undrain { link } => drop(client::ask(folders, &Request::Undrain(link))?),
         Command::Down => {

@@ -21,6 +21,8 @@ pub struct Mark {
 pub struct Pattern {
     pub sources: Option<Vec<IpNet>>,
     pub destinations: Option<Vec<IpNet>>,
+    /// It matches all but those sources, and all but those destinations. That keeps a negated file small.
+    pub is_negated: [bool; 2],
     pub protocols: Option<Vec<u8>>,
     pub source_ports: Option<Vec<RangeInclusive<u16>>>,
     pub ports: Option<Vec<RangeInclusive<u16>>>,
@@ -122,18 +124,26 @@ where
 
 const FIELDS: usize = MatchField::MATCH_FIELDS.0 as usize;
 
-/// By field, the rules that name each prefix; and the fields that any rule names.
 #[derive(Default)]
-pub struct Matches([BTreeMap<Prefix, RuleSet>; FIELDS], u32);
+pub struct Matches {
+    /// By field, the rules that name each prefix.
+    named: [BTreeMap<Prefix, RuleSet>; FIELDS],
+    /// By field, the rules that match all but what they name.
+    negated: [RuleSet; FIELDS],
+    fields: u32,
+}
 
 impl Matches {
     /// Takes the first `MAX_RULES`.
     pub fn of<'a>(patterns: impl IntoIterator<Item = &'a Pattern>) -> Self {
         let mut matches = Self::default();
         for (rule, pattern) in (0..MAX_RULES).zip(patterns) {
-            for (field, (sets, prefixes)) in matches.0.iter_mut().zip(pattern.fields()).enumerate()
+            for (field, (sets, prefixes)) in
+                matches.named.iter_mut().zip(pattern.fields()).enumerate()
             {
-                matches.1 |= u32::from(prefixes.is_some()) << field;
+                matches.fields |= u32::from(prefixes.is_some()) << field;
+                let is_negated = pattern.is_negated.get(field) == Some(&true);
+                matches.negated[field].words[rule / 64] |= u64::from(is_negated) << (rule % 64);
                 // Or a value that no rule names would find nothing in the trie, and rule nothing out.
                 sets.entry(Prefix::default()).or_default();
                 for prefix in prefixes.unwrap_or_else(|| vec![Prefix::default()]) {
@@ -146,23 +156,25 @@ impl Matches {
 
     /// How many entries it has.
     pub fn size(&self) -> usize {
-        self.0.iter().map(BTreeMap::len).sum()
+        self.named.iter().map(BTreeMap::len).sum()
     }
 
     /// Those that any rule asks about, as a bit mask.
     pub fn fields(&self) -> u32 {
-        self.1
+        self.fields
     }
 
     /// The trie finds only the longest prefix, so each also gets the rules of those around it.
     pub fn entries(&self, book: u8) -> impl Iterator<Item = (MatchKey, RuleSet)> {
-        (0..).zip(&self.0).flat_map(move |(field, sets)| {
+        (0..).zip(&self.named).flat_map(move |(field, sets)| {
             let mut around: Vec<(Prefix, RuleSet)> = Vec::new();
             sets.iter().map(move |(prefix, own)| {
                 around.retain(|(outer, _)| outer.contains(prefix));
                 let mut set = around.last().map(|(_, set)| *set).unwrap_or_default();
                 (set.words.iter_mut().zip(own.words)).for_each(|(word, own)| *word |= own);
                 around.push((*prefix, set));
+                let negated = self.negated[usize::from(field)].words;
+                (set.words.iter_mut().zip(negated)).for_each(|(word, negated)| *word ^= negated);
                 let key = MatchKey {
                     length: 16 + prefix.bits,
                     book,

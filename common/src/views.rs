@@ -79,9 +79,12 @@ impl Flow {
         )
     }
 
+    pub fn is_query(&self, key: &FlowKey) -> bool {
+        (key.protocol, key.remote_port) == (synrace_net::UDP, DNS_PORT)
+    }
+
     pub fn is_answered_query(&self, key: &FlowKey) -> bool {
-        (key.protocol, key.remote_port, self.state)
-            == (synrace_net::UDP, DNS_PORT, FlowState::ESTABLISHED)
+        self.is_query(key) && self.state == FlowState::ESTABLISHED
     }
 
     /// No link has answered its SYN.

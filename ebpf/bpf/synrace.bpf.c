@@ -107,6 +107,8 @@ int lan_ingress(struct __sk_buff *skb)
 	outcome = outbound_fast_path(skb);
 	if (outcome == NEXT && config->notes_macs)
 		note_mac(skb);
+	if (outcome == NEXT && has_callers())
+		count_callers_upload(skb);
 	if (outcome == NEXT && (config->skips_netfilter || is_plain_reset(skb)))
 		outcome = outbound_from_lan(skb);
 	return verdict_on_arrival(skb, outcome);

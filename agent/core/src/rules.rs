@@ -82,9 +82,12 @@ fn patterns(rule: &Rule, network: &Network) -> Vec<Pattern> {
             .map(|lan| lan.index..=lan.index))
         .collect()
     };
+    let [sources, destinations] =
+        [Field::Source, Field::Destination].map(|field| own.fewest_prefixes(field));
     let pattern = Pattern {
-        sources: own.prefixes(Field::Source),
-        destinations: own.prefixes(Field::Destination),
+        is_negated: [sources.1, destinations.1],
+        sources: sources.0.map(Iterator::collect),
+        destinations: destinations.0.map(Iterator::collect),
         protocols: own.bytes(Field::Protocol),
         source_ports: own.ports(Field::SourcePort),
         ports: own.ports(Field::Port),

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 use rangemap::RangeInclusiveSet;
 use synrace_common::{Address, Family, MAX_RULES, Mark, aligned_blocks};
+use synrace_net::{TCP, UDP};
 
 type Range = RangeInclusive<u128>;
 type Set = RangeInclusiveSet<u128>;
@@ -60,6 +61,22 @@ pub fn addresses_in(net: &IpNet) -> Vec<Range> {
         IpNet::V4(_) => vec![all],
         IpNet::V6(_) => Set::from([IPV4]).gaps(&all).collect(),
     }
+}
+
+fn prefixes_of(set: Set) -> impl Iterator<Item = IpNet> {
+    let ipv4: Vec<_> = set.intersection(&Set::from([IPV4])).collect();
+    // A prefix of IPv6 never matches IPv4, so it need not be split around that.
+    let mut ipv6 = set;
+    match ipv6.contains(&(IPV4.start() - 1)) && ipv6.contains(&(IPV4.end() + 1)) {
+        true => ipv6.insert(IPV4),
+        false => ipv6.remove(IPV4),
+    }
+    let net = |(first, host_bits): (u128, u32)| {
+        let address = Ipv6Addr::from(first).to_canonical();
+        let length = IpNet::from(address).max_prefix_len() - host_bits as u8;
+        IpNet::new(address, length).ok()
+    };
+    (ipv4.into_iter().chain(ipv6).flat_map(aligned_blocks)).filter_map(net)
 }
 
 fn meet(a: Mark, b: Mark) -> bool {
@@ -168,25 +185,24 @@ impl Selection {
         )
     }
 
-    pub fn prefixes(&self, field: Field) -> Option<Vec<IpNet>> {
-        let _ = self.ranges(field)?;
-        let (set, ipv4) = (&self.sets[field as usize], Set::from([IPV4]));
-        // A prefix of IPv6 never matches IPv4, so it need not be split around that.
-        let mut ipv6 = set.clone();
-        match set.contains(&(IPV4.start() - 1)) && set.contains(&(IPV4.end() + 1)) {
-            true => ipv6.insert(IPV4),
-            false => ipv6.remove(IPV4),
-        }
-        let blocks = set.intersection(&ipv4).chain(ipv6).flat_map(aligned_blocks);
-        let net = |(first, host_bits): (u128, u32)| {
-            let address = Ipv6Addr::from(first).to_canonical();
-            IpNet::new(
-                address,
-                IpNet::from(address).max_prefix_len() - host_bits as u8,
-            )
-            .ok()
-        };
-        Some(blocks.filter_map(net).collect())
+    pub fn prefixes(&self, field: Field) -> Option<impl Iterator<Item = IpNet> + use<>> {
+        self.asks_about(field)
+            .then(|| prefixes_of(self.sets[field as usize].clone()))
+    }
+
+    /// Those that it matches, or, with `true`, those that it does not, whichever are fewer.
+    pub fn fewest_prefixes(
+        &self,
+        field: Field,
+    ) -> (Option<impl Iterator<Item = IpNet> + use<>>, bool) {
+        let own = &self.sets[field as usize];
+        let rest: Set = own.gaps(&(0..=u128::MAX)).collect();
+        let mut own_prefixes = prefixes_of(own.clone());
+        let is_negated = self.asks_about(field)
+            && prefixes_of(rest.clone()).all(|_| own_prefixes.next().is_some())
+            && own_prefixes.next().is_some();
+        let set = if is_negated { rest } else { own.clone() };
+        (self.asks_about(field).then(|| prefixes_of(set)), is_negated)
     }
 
     pub fn range_count(&self) -> usize {
@@ -254,27 +270,75 @@ impl Selection {
                 .any(|family| other.families().contains(family))
     }
 
+    /// The same flows, with what one field implies for another spelled out.
+    pub fn tightened(&self) -> Self {
+        let mut tight = self.clone();
+        let families = self.families();
+        for set in &mut tight.sets[..2] {
+            if !families.contains(&Family::V4) {
+                set.remove(IPV4);
+            }
+            if !families.contains(&Family::V6) {
+                *set = set.intersection(&[IPV4].into()).collect();
+            }
+        }
+        if [Field::Port, Field::SourcePort]
+            .iter()
+            .any(|field| !self.sets[*field as usize].contains(&0))
+        {
+            let with_ports = [TCP, UDP]
+                .map(|number| number.into()..=number.into())
+                .into();
+            let protocols = &mut tight.sets[Field::Protocol as usize];
+            *protocols = protocols.intersection(&with_ports).collect();
+        }
+        tight
+    }
+
+    /// Takes away the flows that `earlier` matches, if what is left can be told by one field. Returns whether it
+    /// has changed.
+    pub fn subtract(&mut self, earlier: &Self) -> bool {
+        if !earlier.covers_lans_and_marks(self) || !earlier.overlaps(self) {
+            return false;
+        }
+        let holds = |field: &usize| {
+            self.sets[*field].iter().all(|range| {
+                (earlier.sets[*field].get(range.start()))
+                    .is_some_and(|outer| outer.end() >= range.end())
+            })
+        };
+        match Vec::from_iter((0..LARGEST.len()).filter(|field| !holds(field)))[..] {
+            [] => self.sets[0].clear(),
+            // A country's prefixes would make a thousand later rules slow to read.
+            [field] if earlier.sets[field].len() <= MAX_RULES => {
+                (earlier.sets[field].iter())
+                    .for_each(|range| self.sets[field].remove(range.clone()));
+            }
+            _ => return false,
+        }
+        true
+    }
+
     /// Whether every packet that matches `other` matches this.
     pub fn covers(&self, other: &Self) -> bool {
+        let mut left = other.tightened();
+        left.subtract(self);
+        left.is_empty()
+    }
+
+    fn covers_lans_and_marks(&self, other: &Self) -> bool {
         let lans = match (self.lans(), other.lans()) {
             (Ok(own), Ok(theirs)) => theirs.is_subset(own),
             (Err(but), Ok(theirs)) => theirs.is_disjoint(but),
             (Err(but), Err(theirs)) => but.is_subset(theirs),
             (Ok(_), Err(_)) => false,
         };
-        let holds = |(own, theirs): (&Set, &Set)| {
-            (theirs.iter()).all(|range| {
-                own.get(range.start())
-                    .is_some_and(|outer| outer.end() >= range.end())
-            })
-        };
-        lans && self.sets.iter().zip(&other.sets).all(holds)
-            && (self
-                .marks
-                .iter()
-                .copied()
-                .fold(other.marks.clone(), without))
-            .is_empty()
+        lans && (self
+            .marks
+            .iter()
+            .copied()
+            .fold(other.marks.clone(), without))
+        .is_empty()
     }
 }
 
@@ -293,6 +357,13 @@ mod tests {
                 true,
                 true,
             ),
+            (
+                "destination = '0.0.0.0/0'",
+                "source = '192.0.2.1'",
+                true,
+                true,
+            ),
+            ("protocol = ['tcp', 'udp']", "port = 443", true, true),
             ("not_port = 5", "port = '4-7'", true, false),
             ("source = '::/0'", "source = '192.0.2.1'", false, false),
             (
@@ -329,10 +400,21 @@ mod tests {
     }
 
     #[test]
+    fn a_negated_list_takes_no_more_prefixes_than_it_has() {
+        let own = Rule::of("not_source = ['192.0.2.1', '2001:db8::/48']").selection;
+        let (prefixes, is_negated) = own.fewest_prefixes(Field::Source);
+        let prefixes = Vec::from_iter(prefixes.unwrap().map(|net| net.to_string()));
+        assert_eq!(
+            (prefixes.join(" "), is_negated),
+            ("192.0.2.1/32 2001:db8::/48".into(), true)
+        );
+    }
+
+    #[test]
     fn a_negation_takes_few_prefixes_and_keeps_the_other_family() {
         let prefixes = |keys| {
             let all = Rule::of(keys).selection.prefixes(Field::Source).unwrap();
-            all.iter().map(IpNet::to_string).collect::<Vec<_>>()
+            all.map(|net| net.to_string()).collect::<Vec<_>>()
         };
         assert_eq!(
             prefixes("not_source = '64.0.0.0/2'"),

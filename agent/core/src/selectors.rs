@@ -12,6 +12,9 @@ use crate::selection::Field;
 /// The kernel tries them one by one.
 pub const MOST_SELECTORS: usize = 4096;
 
+/// With those that it takes to reach the ports that they cannot name.
+pub const MOST_IP_RULES: usize = 4 * MOST_SELECTORS;
+
 /// An `ip rule` can name neither this port nor 0.
 const LAST_PORT: u16 = u16::MAX;
 
@@ -87,14 +90,22 @@ pub fn of(rule: &Rule, interfaces: &[&str]) -> Option<Vec<Selector>> {
     let mut all = Family::ALL
         .map(|family| Selector::of_all(family, rule.via == Via::Bypass))
         .to_vec();
-    all = times(all, own.prefixes(Field::Source), |one, net| {
-        one.source = Some(net);
-        fits(one, net)
-    })?;
-    all = times(all, own.prefixes(Field::Destination), |one, net| {
-        one.destination = Some(net);
-        fits(one, net)
-    })?;
+    all = times(
+        all,
+        own.prefixes(Field::Source).map(Iterator::collect),
+        |one, net| {
+            one.source = Some(net);
+            fits(one, net)
+        },
+    )?;
+    all = times(
+        all,
+        own.prefixes(Field::Destination).map(Iterator::collect),
+        |one, net| {
+            one.destination = Some(net);
+            fits(one, net)
+        },
+    )?;
     all = times(all, own.bytes(Field::Protocol), |one, number| {
         one.protocol = Some(number);
         number != [ICMPV6, ICMP][one.family as usize] && number != 0
@@ -147,6 +158,10 @@ fn without_unnamable_ports(all: Vec<Selector>, end: usize) -> Vec<Selector> {
         spelled.extend((!namable.is_empty()).then_some(selector));
     }
     for mut selector in all {
+        // The configuration is refused then.
+        if spelled.len() > MOST_IP_RULES {
+            break;
+        }
         let (has_none, has_last) = (has(&selector, 0), has(&selector, LAST_PORT));
         let is_left = |number: &u8| {
             if [TCP, UDP].contains(number) {

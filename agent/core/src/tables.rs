@@ -10,7 +10,7 @@ pub const MATCHES: (&str, u32) = ("matches", 1 << 26);
 const LRU_BATCH: u32 = 128;
 
 /// The maps that do not grow with the flows.
-const SMALL_LRU_MAPS: [(&str, u32); 9] = [
+const SMALL_LRU_MAPS: [(&str, u32); 10] = [
     ("mappings", 65_536),
     ("affinities", 65_536),
     ("arrivals", 32_768),
@@ -18,6 +18,7 @@ const SMALL_LRU_MAPS: [(&str, u32); 9] = [
     ("datagram_races", 32_768),
     ("usage", 32_768),
     ("forwards", 16_384),
+    ("callers", 8_192),
     ("odds", 16_384),
     ("fragments", 8192),
 ];
@@ -50,7 +51,7 @@ impl Sizes {
         ]
     }
 
-    pub fn of_other_maps(self) -> [(&'static str, u32); 9] {
+    pub fn of_other_maps(self) -> [(&'static str, u32); 10] {
         SMALL_LRU_MAPS.map(|(name, entries)| (name, self.at_least_usable(entries)))
     }
 

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use netlink_packet_route::RouteNetlinkMessage as Rtnl;
 use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, RouteType};
-use synrace_net::Family;
+use synrace_net::{Family, ICMP, ICMPV6, TCP, UDP};
 
 use super::attributes::attribute;
 use super::netlink::{Netlink, address_family};
@@ -58,8 +58,15 @@ impl Lookup {
     pub fn carrying(mut self, protocol: u8, port: u16, dscp: u8, mark: u32) -> Self {
         use RouteAttribute::{Dport, IpProto, Mark};
         self.message.header.tos = dscp << 2;
-        (self.message.attributes).extend([IpProto(protocol), Dport(port), Mark(mark)]);
+        let protocol =
+            Self::can_name(protocol, Family::of(self.destination)).then_some(IpProto(protocol));
+        (self.message.attributes).extend(protocol.into_iter().chain([Dport(port), Mark(mark)]));
         self
+    }
+
+    /// The kernel refuses a question about any other protocol.
+    pub fn can_name(protocol: u8, family: Family) -> bool {
+        [TCP, UDP, [ICMP, ICMPV6][family as usize]].contains(&protocol)
     }
 
     pub fn ask(mut self, netlink: &mut Netlink) -> io::Result<Resolved> {

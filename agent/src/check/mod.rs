@@ -88,6 +88,19 @@ pub fn warn_about_setup(snapshot: Snapshot) {
     }
 }
 
+/// What a reload tells the operator at once.
+pub fn mistakes_in(Snapshot { config, links, .. }: &Snapshot) -> Vec<String> {
+    let of = |network| {
+        likely_mistakes(Router {
+            config,
+            network: &network,
+            links,
+        })
+    };
+    let findings = network::current().map(of).unwrap_or_default();
+    findings.into_iter().map(|finding| finding.text).collect()
+}
+
 fn log_warnings(Snapshot { config, links, .. }: &Snapshot) {
     let mut findings = match network::current().context("cannot read the network") {
         Ok(ref network) => {
@@ -147,6 +160,13 @@ fn diagnose(options: &Options, folders: &Folders) -> Vec<Finding> {
                 .filter_map(beside);
             let token = config.web.iter().filter_map(|web| web.token_file.clone());
             findings.extend(chain(lists, token).filter_map(|file| unreadable_for_service(&file)));
+            findings.extend(
+                config
+                    .log
+                    .flows
+                    .iter()
+                    .filter_map(|file| unwritable_for_service(file)),
+            );
             findings.extend(Web::of(config).err().iter().map(failure));
         }
     }
@@ -155,6 +175,13 @@ fn diagnose(options: &Options, folders: &Folders) -> Vec<Finding> {
         findings.extend(examined.unwrap_or_else(|error| vec![failure(&error)]));
     }
     findings
+}
+
+fn unwritable_for_service(file: &Path) -> Option<Finding> {
+    let cure =
+        "put the flow log into /var/log/synrace, or add its folder to the unit's ReadWritePaths";
+    (!sandbox::is_writable(file))
+        .then(|| Severity::Warning.says(format!("synrace.service cannot keep {file:?}; {cure}")))
 }
 
 /// Only a warning, as synrace may be run in another way.

@@ -13,6 +13,11 @@ pub fn read(path: &Path) -> Result<String> {
 
 /// `named_by` is the flag or the key that gives the path.
 pub fn read_named(path: &Path, most_mib: u64, named_by: &str) -> Result<String> {
+    let bytes = read_bytes(path, most_mib, named_by)?;
+    String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text; save it as UTF-8"))
+}
+
+pub fn read_bytes(path: &Path, most_mib: u64, named_by: &str) -> Result<Vec<u8>> {
     let (mut bytes, check) = (Vec::new(), format!("check the path given to {named_by}"));
     let read = File::open(path).and_then(|f| f.take((most_mib << 20) + 1).read_to_end(&mut bytes));
     let sandbox = read.as_ref().err().and_then(|e| sandbox::blame(path, e));
@@ -22,5 +27,5 @@ pub fn read_named(path: &Path, most_mib: u64, named_by: &str) -> Result<String> 
         bytes.len() as u64 <= most_mib << 20,
         "it is larger than the limit of {most_mib} MiB; {check}"
     );
-    String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text; save it as UTF-8"))
+    Ok(bytes)
 }

@@ -79,7 +79,9 @@ fn read(path: &Path) -> Result<(Config, Option<Bond>)> {
     let bond = Bond::parse(&text)?;
     let beside = |named: &Path| path.with_file_name(named);
     let mut config = Config::read(&text, &|named| {
-        file::read_named(&beside(named), MOST_PREFIX_MIB, "that key")
+        // Only its comments can be anything but ASCII.
+        let bytes = file::read_bytes(&beside(named), MOST_PREFIX_MIB, "that key")?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     })?;
     let token_file = config.web.as_mut().and_then(|web| web.token_file.as_mut());
     for named in token_file.into_iter().chain(&mut config.log.flows) {

@@ -15,6 +15,12 @@ const HIDDEN: [(&str, &str); 5] = [
     ("/var/tmp", "PrivateTmp"),
 ];
 
+const WRITABLE: [&str; 3] = ["/var/log/synrace", "/var/lib/synrace", "/run/synrace"];
+
+pub fn is_writable(file: &Path) -> bool {
+    WRITABLE.iter().any(|folder| file.starts_with(folder))
+}
+
 /// Why the service could not read `file`, and the cure. This process must be root.
 pub fn obstacle(file: &Path) -> Option<String> {
     let named = path::absolute(file).ok()?;

@@ -16,6 +16,8 @@ use crate::datapath::Datapath;
 use crate::report::explanation::{Explanation, KernelRoute, Outcome, Question};
 use crate::report::link_choice;
 
+const BYPASSED: &str = "its rule leaves it to the kernel's own routes and NAT";
+
 pub fn explain(
     question: &Question,
     datapath: &Datapath,
@@ -33,8 +35,9 @@ pub fn explain(
     };
     let ifindex = input_interface(question, &network, &mut netlink)?;
     let port = destination.port() * u16::from(protocol.has_ports());
+    let family = Family::of(source.ip());
     let route = (Lookup::to(destination.ip()).from(source, ifindex))
-        .carrying(protocol.number(Family::of(source.ip())), port, dscp, fwmark)
+        .carrying(protocol.number(family), port, dscp, fwmark)
         .ask(&mut netlink);
     if let Some(own) = route.as_ref().ok().and_then(|route| route.source)
         && source.ip().is_unspecified()
@@ -61,16 +64,21 @@ pub fn explain(
         remembered: None,
         links: Vec::new(),
     };
+    let is_bypassed = rule.is_some_and(|rule| rule.via == Via::Bypass);
+    let misses_its_rule = is_bypassed && !Lookup::can_name(protocol.number(family), family);
     match route {
         Err(error) => explanation.reason = format!("the kernel would not route it ({error})"),
+        Ok(route) if route.table == ROUTING_TABLE && misses_its_rule => {
+            (explanation.outcome, explanation.rule) = (Outcome::Bypassed, number);
+            explanation.reason = BYPASSED.into();
+        }
         Ok(route) if route.table == ROUTING_TABLE => {
             explanation.rule = number;
             let rule = rule.cloned().unwrap_or_default();
             link_choice::describe(&mut explanation, &choice, &rule, verdicts);
         }
         Ok(route) => {
-            let (outcome, reason) =
-                why_not_steered(&route, rule.is_some_and(|rule| rule.via == Via::Bypass));
+            let (outcome, reason) = why_not_steered(&route, is_bypassed);
             (explanation.outcome, explanation.reason) = (outcome, reason.into());
             explanation.rule = number.filter(|_| outcome == Outcome::Bypassed);
             explanation.route = Some(KernelRoute {
@@ -113,10 +121,7 @@ fn why_not_steered(route: &Resolved, is_bypassed: bool) -> (Outcome, &'static st
         MAIN_TABLE if route.prefix.prefix_len() > 0 => {
             "a more specific route of the kernel's takes it"
         }
-        MAIN_TABLE if is_bypassed => {
-            let reason = "its rule leaves it to the kernel's own routes and NAT";
-            return (Outcome::Bypassed, reason);
-        }
+        MAIN_TABLE if is_bypassed => return (Outcome::Bypassed, BYPASSED),
         MAIN_TABLE => "an `ip rule` sends it past synrace, or no link has a route in its family",
         _ => "an `ip rule` sends it to another table",
     };

@@ -300,7 +300,12 @@ impl<'a> Control<'a> {
         self.server.show(next_page);
         self.history_due = Instant::now();
         log::fault(self.flow_log.follow(&self.router.snapshot().config.log));
-        Ok(reply)
+        let warnings = check::mistakes_in(self.router.snapshot());
+        Ok(if warnings.is_empty() {
+            reply
+        } else {
+            Reply::Warnings(warnings)
+        })
     }
 
     fn record_history(&mut self) -> Result<()> {

@@ -19,7 +19,7 @@ use synrace_linux::files::remove_if_present;
 use super::maps::{Cell, Table};
 use super::stored::Stored;
 
-pub const MAPS: [&str; 41] = [
+pub const MAPS: [&str; 42] = [
     "layout",
     "flows",
     "flow_cache",
@@ -33,6 +33,7 @@ pub const MAPS: [&str; 41] = [
     "fragments",
     "arrivals",
     "forwards",
+    "callers",
     "bonded",
     "datagram_races",
     "site",

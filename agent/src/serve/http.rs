@@ -28,18 +28,32 @@ const BACKLOG: u32 = 4096;
 
 pub type Answer = Response<Full<Bytes>>;
 
-/// If it `is_early`, the machine need not have the address yet.
-pub fn listen(address: SocketAddr, is_early: bool, what: &str, cure: &str) -> Result<TcpListener> {
+/// If it `is_early`, the machine need not have the address yet. It may overlap the one that it is `replacing`.
+pub fn listen(
+    address: SocketAddr,
+    is_early: bool,
+    replacing: Option<&TcpListener>,
+    what: &str,
+    cure: &str,
+) -> Result<TcpListener> {
     let socket = match address {
         SocketAddr::V4(_) => TcpSocket::new_v4(),
         SocketAddr::V6(_) => TcpSocket::new_v6(),
+    };
+    let share_port = |socket: SockRef, is_shared| match replacing {
+        Some(old) => SockRef::from(old)
+            .set_reuse_port(is_shared)
+            .and(socket.set_reuse_port(is_shared)),
+        None => Ok(()),
     };
     let listener = socket.and_then(|socket| {
         socket.set_reuseaddr(true)?;
         // IPv6 sockets have this option too.
         SockRef::from(&socket).set_freebind_v4(is_early)?;
+        share_port(SockRef::from(&socket), true)?;
         socket.bind(address)?;
-        socket.listen(BACKLOG)
+        let listener = socket.listen(BACKLOG)?;
+        share_port(SockRef::from(&listener), false).map(|()| listener)
     });
     listener.or_cure(
         format_args!("cannot serve {what} on {address}"),
@@ -69,10 +83,15 @@ pub async fn serve<Responding: Future<Output = Result<Answer>> + Send + 'static>
     serve_clients(agent, accept, answer).await;
 }
 
-pub fn listen_for_scrapes(address: SocketAddr, is_early: bool) -> Result<Arc<TcpListener>> {
+pub fn listen_for_scrapes(
+    address: SocketAddr,
+    is_early: bool,
+    replacing: Option<&TcpListener>,
+) -> Result<Arc<TcpListener>> {
     listen(
         address,
         is_early,
+        replacing,
         "metrics",
         "choose another address with --metrics",
     )

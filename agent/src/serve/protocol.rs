@@ -36,6 +36,8 @@ pub enum Reply {
     History(Box<History>),
     Killed(u64),
     Done,
+    /// A reload has worked, and these look like mistakes.
+    Warnings(Vec<String>),
     Failed(String),
 }
 

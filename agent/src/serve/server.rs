@@ -1,10 +1,12 @@
 //! What a router's agent and a hub have in common as daemons.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use synrace_linux::files::remove_if_present;
+use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
@@ -29,7 +31,7 @@ pub fn run(folders: &Folders, serving: impl Future<Output = Result<()>>) -> Resu
 pub struct Server {
     calls: mpsc::Receiver<Call>,
     caller: Caller,
-    metrics: (SocketAddr, JoinHandle<()>),
+    metrics: (SocketAddr, Arc<TcpListener>, JoinHandle<()>),
     pub page: Option<Page>,
     hang_up: Signal,
     terminate: Signal,
@@ -42,12 +44,16 @@ impl Server {
         let (sender, calls) = mpsc::channel(16);
         let caller = Caller::new(sender);
         tokio::spawn(socket::serve(socket::listen(folders)?, caller.clone()));
-        let listener = http::listen_for_scrapes(metrics, is_early)?;
-        let serving = tokio::spawn(http::serve(listener, caller.clone(), http::answer_scrape));
+        let listener = http::listen_for_scrapes(metrics, is_early, None)?;
+        let serving = tokio::spawn(http::serve(
+            Arc::clone(&listener),
+            caller.clone(),
+            http::answer_scrape,
+        ));
         Ok(Self {
             calls,
             caller,
-            metrics: (metrics, serving),
+            metrics: (metrics, listener, serving),
             page: None,
             hang_up: signal(SignalKind::hangup())?,
             terminate: signal(SignalKind::terminate())?,
@@ -87,17 +93,17 @@ impl Server {
     ) -> Result<Reply> {
         let outcome = loaded.and_then(|(config, address)| {
             let listener = (address != self.metrics.0)
-                .then(|| http::listen_for_scrapes(address, false))
+                .then(|| http::listen_for_scrapes(address, false, Some(&self.metrics.1)))
                 .transpose()?;
             apply(config)?;
             if let Some(listener) = listener {
                 let serving = tokio::spawn(http::serve(
-                    listener,
+                    Arc::clone(&listener),
                     self.caller.clone(),
                     http::answer_scrape,
                 ));
-                self.metrics.1.abort();
-                self.metrics = (address, serving);
+                self.metrics.2.abort();
+                self.metrics = (address, listener, serving);
             }
             Ok(Reply::Done)
         });

@@ -46,6 +46,7 @@ LRU_MAP(fragments, struct fragment_key, struct fragment);
 LRU_MAP(datagram_races, struct datagram_race_key, struct race);
 LRU_MAP(arrivals, struct arrival_key, __u32);
 LRU_MAP(forwards, struct arrival_key, __u32);
+LRU_MAP(callers, struct arrival_key, __u32);
 LRU_MAP(bonded, struct arrival_key, struct bonded_flow);
 LRU_MAP(affinities, struct pair_key, struct remembered_link);
 LRU_MAP(usage, struct usage_key, struct usage);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hooks/direct.h"
+#include "hooks/hosts.h"
 #include "packet/parse.h"
 
 static __always_inline void observe_forwarded(struct __sk_buff *skb, struct site *site, __u32 link)
@@ -14,6 +15,8 @@ static __always_inline void observe_forwarded(struct __sk_buff *skb, struct site
 	if (parse(skb, &p) != NEXT || p.kind > KIND_PORTLESS || p.tcp_flags & (FIN | RST))
 		return;
 	flow = find_flow(site, &p, DESTINATION);
+	if (!flow)
+		count_callers_download(skb, &p);
 	if (site->skips_netfilter && (p.kind == KIND_UDP || p.kind == KIND_PORTLESS) &&
 	    (!flow || flow->path == DIRECT)) {
 		/* The host spoke before we had seen the port forward, and got a flow by mistake. */

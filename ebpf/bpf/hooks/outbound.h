@@ -262,6 +262,15 @@ static __always_inline bool is_from_a_link(struct packet *p, bool from_this_link
 	return p->owner.is_link_address && contains(p->owner.links, p->link) == from_this_link;
 }
 
+/* It came in for an address that a provider routes here and nobody has. The provider would only send it back. */
+__noinline int is_looping(struct __sk_buff *skb, const struct packet *p)
+{
+	struct site *config = only_entry(&site);
+
+	return p && config && link_index(config, skb->ingress_ifindex) != NO_LINK_INDEX &&
+	       owner_of(&p->address[DESTINATION]).links;
+}
+
 static __always_inline enum outcome outbound(struct __sk_buff *skb, struct site *site, __u32 link)
 {
 	bool has_ethernet = link_at(site, link)->port.has_ethernet;
@@ -283,6 +292,8 @@ static __always_inline enum outcome outbound(struct __sk_buff *skb, struct site 
 		return p.steered ? outcome : PASSED + reason_of(outcome);
 	if (stays_on_link(&p))
 		return has_ethernet ? send_if_owned(skb, &p, UNSUPPORTED) : PASS;
+	if (p.steered && skb->ingress_ifindex && is_looping(skb, &p))
+		return DROPPED + NO_FLOW;
 	/*
 	 * An answer to a connection that came in on one link, which a `bypass` rule or a more specific
 	 * route has sent to another. That link's ISP would drop it.

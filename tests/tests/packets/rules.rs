@@ -23,8 +23,9 @@ impl Probe {
         fn any<T>(values: &Option<Vec<T>>, fits: impl Fn(&T) -> bool) -> bool {
             values.as_ref().is_none_or(|all| all.iter().any(fits))
         }
-        any(&pattern.sources, |net| net.contains(&source.ip()))
+        any(&pattern.sources, |net| net.contains(&source.ip())) != pattern.is_negated[0]
             && any(&pattern.destinations, |net| net.contains(&destination.ip()))
+                != pattern.is_negated[1]
             && any(&pattern.protocols, |number| *number == protocol)
             && any(&pattern.source_ports, |ports| {
                 ports.contains(&source.port())
@@ -97,9 +98,11 @@ fn pattern(rng: &mut Rng, chance: f32) -> Pattern {
         a.min(b)..=a.max(b)
     };
     let (source_ports, ports, mask) = (vec![ports(), ports()], vec![ports()], rng.u32(1..));
+    let [sources, destinations] = [sources, destinations].map(|nets| maybe().then_some(nets));
     Pattern {
-        sources: maybe().then_some(sources),
-        destinations: maybe().then_some(destinations),
+        is_negated: [&sources, &destinations].map(|nets| nets.is_some() && rng.u8(..8) == 0),
+        sources,
+        destinations,
         protocols: maybe().then(|| vec![rng.choice([6, 17]).unwrap()]),
         source_ports: maybe().then_some(source_ports),
         ports: maybe().then_some(ports),

@@ -9,7 +9,7 @@ use super::rule::MAX_RULES;
 use super::{Algorithm, Config, Fallback, FastPath, Via};
 use crate::aliases::pool_addresses;
 use crate::selection::Field;
-use crate::selectors::{self, MOST_SELECTORS};
+use crate::selectors::{self, MOST_IP_RULES, MOST_SELECTORS};
 
 /// In all rules together, after neighbours have been merged.
 const MOST_RANGES: usize = 500_000;
@@ -53,6 +53,12 @@ impl Config {
                 with_commas(MOST_SELECTORS)
             );
         }
+        ensure!(
+            selectors::for_bypassing(&self.rule, &["lo"]).len() <= MOST_IP_RULES,
+            "the `bypass` rules would take more than {} `ip rule`s, as a negated port takes one for each protocol; \
+             give those rules a `protocol`",
+            with_commas(MOST_IP_RULES)
+        );
         let selections = || self.rule.iter().map(|rule| &rule.selection);
         ensure!(
             selections()
@@ -62,8 +68,12 @@ impl Config {
             "the rules match too many marks: each `fwmark` counts as one of at most {MAX_RULES} rules, and each \
              `not_fwmark` as one for each bit of its mask; use narrower masks"
         );
+        let prefixes = selections().flat_map(|own| {
+            [Field::Source, Field::Destination].map(|field| own.fewest_prefixes(field).0)
+        });
         ensure!(
-            selections().map(|own| own.range_count()).sum::<usize>() <= MOST_RANGES,
+            selections().map(|own| own.range_count()).sum::<usize>() <= MOST_RANGES
+                && prefixes.flatten().flatten().nth(MOST_RANGES).is_none(),
             "the rules have more than {} prefixes; shorten their files",
             with_commas(MOST_RANGES)
         );
@@ -123,18 +133,27 @@ impl Config {
     pub(super) fn likely_mistakes(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for (index, rule) in self.rule.iter().enumerate() {
-            let hider = (self.rule[..index].iter())
-                .find(|earlier| earlier.selection.covers(&rule.selection));
-            if rule.selection.is_empty() {
+            let (mut left, mut hiders) = (rule.selection.tightened(), Vec::new());
+            let matches_nothing = left.is_empty();
+            for earlier in &self.rule[..index] {
+                if !left.is_empty() && left.subtract(&earlier.selection) {
+                    hiders.push(earlier.number.to_string());
+                }
+            }
+            if matches_nothing {
                 warnings.push(format!(
                     "{} matches nothing; correct its keys",
                     rule.place("")
                 ));
-            } else if let Some(hider) = hider {
-                let (place, number) = (rule.place(""), hider.number);
-                warnings.push(format!(
-                    "{place} never applies, as rule {number} hides it; put it before that one"
-                ));
+            } else if left.is_empty() {
+                let why = match &hiders[..] {
+                    [number] => format!("rule {number} hides it; put it before that one"),
+                    _ => format!(
+                        "rules {} together hide it; put it before those",
+                        hiders.join(", ")
+                    ),
+                };
+                warnings.push(format!("{} never applies, as {why}", rule.place("")));
             }
             if (&rule.via, rule.fallback) == (&Via::Bypass, Fallback::Drop) {
                 let place = rule.place("fallback");

@@ -140,6 +140,19 @@ fn write_record(out: &mut Vec<u8>, record: &Record, counts: Counts) {
     }
 }
 
+fn connect(collector: SocketAddr) -> io::Result<UdpSocket> {
+    let any: IpAddr = if collector.is_ipv4() {
+        [0; 4].into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect(collector)?;
+    // This thread may wait a moment for a slow link, as the ring holds a second's records.
+    socket.set_write_timeout(Some(Duration::from_millis(1)))?;
+    Ok(socket)
+}
+
 impl Exporter {
     pub fn new(collector: SocketAddr, tally: Arc<Tally>) -> Self {
         Self {
@@ -233,6 +246,12 @@ impl Exporter {
             return Ok(());
         }
         self.templates_due = Instant::now() + BETWEEN_TEMPLATES;
+        // A socket keeps its source, even once the router has lost that address.
+        let source = |socket: &UdpSocket| Some(socket.local_addr().ok()?.ip());
+        let fresh = connect(self.collector)?;
+        if self.socket.as_ref().and_then(source) != source(&fresh) {
+            self.socket = Some(fresh);
+        }
         let mut templates = Vec::new();
         write_set(&mut templates, TEMPLATE_SET, write_templates);
         self.send(&templates)
@@ -242,18 +261,7 @@ impl Exporter {
         // At boot there may be no route to it yet.
         let socket = match &self.socket {
             Some(socket) => socket,
-            None => {
-                let any: IpAddr = if self.collector.is_ipv4() {
-                    [0; 4].into()
-                } else {
-                    Ipv6Addr::UNSPECIFIED.into()
-                };
-                let socket = UdpSocket::bind((any, 0))?;
-                socket.connect(self.collector)?;
-                // This thread may wait a moment for a slow link, as the ring holds a second's records.
-                socket.set_write_timeout(Some(Duration::from_millis(1)))?;
-                self.socket.insert(socket)
-            }
+            None => self.socket.insert(connect(self.collector)?),
         };
         let first = [VERSION, (HEADER_BYTES + sets.len()) as u16].map(u16::to_be_bytes);
         let rest = [Utc::now().timestamp() as u32, self.sequence, 0].map(u32::to_be_bytes);

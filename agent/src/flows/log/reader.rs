@@ -10,9 +10,10 @@ use anyhow::{Result, ensure};
 use aya::maps::{MapData, RingBuf};
 use chrono::{DateTime, Utc};
 use nix::poll::{PollFd, PollFlags, poll};
-use synrace_common::{Flow, FlowKey, FlowState, Resource};
+use synrace_common::{ALL_REFUSED, Flow, FlowKey, FlowState, MAX_LINKS, Resource};
 use synrace_core::config::Log;
 use synrace_linux::clock;
+use synrace_net::TCP;
 
 use super::file::LogFile;
 use super::ipfix::Exporter;
@@ -24,6 +25,8 @@ use crate::log;
 const POLL_MS: u8 = 100;
 /// From the ring or from the table, before the other gets a turn.
 const FLOWS_IN_A_TURN: usize = 4096;
+/// How long a stopping agent spends on the flows that are still open.
+const LAST_WALK: Duration = Duration::from_secs(2);
 
 pub struct Reader {
     pin_dir: PathBuf,
@@ -82,7 +85,31 @@ impl Reader {
                 due = Instant::now() + self.interval;
             }
         }
-        self.read_ring();
+        log::fault(self.report_the_rest(walked_at));
+    }
+
+    /// After `synrace down` or a reboot, nobody will see these flows end.
+    fn report_the_rest(&mut self, since: u32) -> Result<()> {
+        let deadline = Instant::now() + LAST_WALK;
+        while self.read_ring() == FLOWS_IN_A_TURN && Instant::now() < deadline {}
+        let table = FlowTable::open(&self.pin_dir)?;
+        let lease = maps::lease_of(&table.site).as_secs() as u32;
+        let outcome = table.for_each_entry(|key, flow| {
+            ensure!(
+                Instant::now() < deadline,
+                "the log is stopping, and had no time for all the flows that are still open"
+            );
+            let is_unreported = !flow.is_open()
+                || flow.is_answered_query(&key)
+                || flow.last_seen + lease + 2 >= since;
+            if is_unreported && !flow.has(Resource::RECORDED) {
+                self.outlets
+                    .add_for_each_link(&key, flow, clock::since_boot());
+            }
+            Ok(())
+        });
+        self.outlets.flush();
+        outcome
     }
 
     /// Returns how many records there were.
@@ -136,13 +163,22 @@ impl Outlets {
         self.table.refresh()
     }
 
-    /// A SYN that nothing has answered has left by several links, and any of them may be asked about it.
     fn add_last(&mut self, key: &FlowKey, mut flow: Flow, at: Duration) {
         flow.state = FlowState::CLOSED;
+        self.add_for_each_link(key, flow, at);
+    }
+
+    /// A query, or a SYN that no link has won, has left by several links, and any of them may be asked about it.
+    fn add_for_each_link(&mut self, key: &FlowKey, mut flow: Flow, at: Duration) {
+        let mut others = flow.race.entrants;
         if !flow.is_unanswered(key) {
-            return self.add(key, &flow, at);
+            self.add(key, &flow, at);
+            others.set(usize::from(flow.link) % MAX_LINKS, false);
+            if !flow.is_query(key) && (key.protocol, flow.race.winner) != (TCP, ALL_REFUSED) {
+                return;
+            }
         }
-        for slot in flow.race.entrants.slots() {
+        for slot in others.slots() {
             flow.link = slot as u8;
             flow.link_epoch = self.table.site.links[slot].uplinks[key.family()].epoch;
             flow.keeps_address = flow.race.owners.contains(slot).into();

@@ -40,6 +40,7 @@ impl Page {
             None => http::listen(
                 web.listen,
                 is_early,
+                running.map(|page| &*page.listener),
                 "the status page",
                 "choose another `listen` in [web]",
             )?

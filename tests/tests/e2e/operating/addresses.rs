@@ -226,3 +226,20 @@ fn removing_an_address_ends_only_its_flows() {
         }
     });
 }
+
+#[test]
+fn a_stray_packet_for_a_pool_does_not_go_round() {
+    let lab = site();
+    lab.router.run("nft flush ruleset");
+    let agent = lab.start_agent_with_config(&pools(&[8, 9], ""));
+    for family in Family::BOTH {
+        let stranger = udp(&lab.server, (addresses::server(family), 0));
+        stranger
+            .send_to(b"?", (public(1, family, 8), 5000))
+            .unwrap();
+    }
+    synrace_lab::wait_until("both to be dropped", || {
+        agent.metric(r#"synrace_drops_total{reason="no_flow"}"#) == 2.0
+    });
+    assert!(agent.flows().is_empty());
+}

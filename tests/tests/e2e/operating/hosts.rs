@@ -4,9 +4,9 @@ use std::io::{ErrorKind, Read};
 
 use synrace_lab::{Family, Terminal, addresses, wait_until};
 
-use super::{count, in_every_way, list, office};
+use super::{WAYS, count, in_every_way, list, office};
 use crate::pinned::{servers, with_rules};
-use crate::traffic::sites::start;
+use crate::traffic::sites::{side_by_side, start};
 use crate::traffic::sockets::*;
 
 #[test]
@@ -138,5 +138,39 @@ fn flows_are_selected_and_only_those_are_ended() {
         assert_eq!(list(&lab.router, "flows").len(), 2);
         kept.iter().for_each(|connection| connection.exchange(1000));
         calls.iter().for_each(|call| call.exchange(100));
+    });
+}
+
+#[test]
+fn a_server_behind_a_port_forward_is_counted_too() {
+    // Only a LAN with a fast path has the hooks that see it.
+    side_by_side(&WAYS[1..], |way| {
+        let lab = crate::pinned::veth_site().build();
+        let [ipv4, ipv6] = Family::BOTH.map(|family| addresses::client(family, 1));
+        lab.router.nft(&format!(
+            "table inet forwards {{ chain prerouting {{
+                type nat hook prerouting priority dstnat
+                iifname wan2 meta nfproto ipv4 tcp dport 8443 dnat ip to {ipv4}
+                iifname wan2 meta nfproto ipv6 tcp dport 8443 dnat ip6 to {ipv6}
+            }}; }}"
+        ));
+        let _agent = start(&lab, way, "");
+        for (family, host) in Family::BOTH.into_iter().zip([ipv4, ipv6]) {
+            let caller = tcp(&lab.server, (addresses::server(family), 0));
+            let public = (lab.wan(2).address(family), 8443).into();
+            join(caller, public, &listen(lab.client(), (host, 8443)))
+                .0
+                .exchange(1_000_000);
+            let hosts = list(&lab.router, "hosts");
+            let own = hosts.iter().find(|own| own["address"] == host.to_string());
+            let link = &own.unwrap()["links"][0];
+            assert_eq!(link["interface"], "wan2");
+            for field in ["download_bytes", "upload_bytes"] {
+                assert!(
+                    (1_000_000..1_300_000).contains(&count(&link[field])),
+                    "{link}"
+                );
+            }
+        }
     });
 }

@@ -1,5 +1,6 @@
 //! The flow log as a file.
 
+use std::collections::BTreeSet;
 use std::iter::repeat;
 use std::net::SocketAddr;
 
@@ -154,4 +155,34 @@ fn a_full_disk_loses_counted_records_and_no_traffic() {
 
     lab.router.run("rm /run/log/filler");
     await_record(&lab, connect_and_close(&lab), "closed");
+}
+
+#[test]
+fn down_records_what_is_open_and_a_copy_is_recorded_on_each_link() {
+    let lab = office();
+    let mut agent = lab.start_agent_with_config("[log]\nflows = '/run/log/flows.jsonl'");
+    let (server, open) = (addresses::server(Family::V4), lab.connect(Family::V4));
+    assert!(lab.client().dial(0, (server, 9).into()).is_err());
+    let (resolver, client) = (
+        udp(&lab.server, (server, 53)),
+        udp(lab.client(), (Family::V4.any(), 0)),
+    );
+    client
+        .send_to(&dns_message(1, false), (server, 53))
+        .unwrap();
+    let queries = [(); 2].map(|()| resolver.recv_from(&mut [0]).unwrap().1);
+    agent.down();
+    let all = records(&lab, FILE);
+    let sources = |port: u16| {
+        let own = all
+            .iter()
+            .filter(|record| record["destination"] == format!("{server}:{port}"));
+        BTreeSet::<SocketAddr>::from_iter(
+            own.map(|record| record["translated"].as_str().unwrap().parse().unwrap()),
+        )
+    };
+    assert_eq!(sources(53), queries.into());
+    assert_eq!(sources(9).len(), 2);
+    let port = open.server.local_addr().unwrap().port();
+    assert_eq!(sources(port), [open.server.peer_addr().unwrap()].into());
 }

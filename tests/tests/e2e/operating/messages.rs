@@ -97,3 +97,38 @@ fn an_optional_lan_gets_its_fast_path_when_it_appears() {
         json(&lab.router, "status")["lans"][1]["fast_path"] == "tc"
     });
 }
+
+#[test]
+fn a_reload_prints_its_warnings_and_check_minds_the_logs_folder() {
+    let lab = office();
+    let _agent = lab.start_agent_with_config("");
+    let rules =
+        ["port = '1-9'", "port = '10-19'", "port = '5-15'"].map(|key| format!("[[rule]]\n{key}\n"));
+    let file = lab.write_config(&(rules.concat() + "[log]\nflows = '/run/flows.jsonl'"));
+    let reload = lab.router.synrace("reload");
+    assert!(
+        reload.succeeded() && reload.stderr.contains("rules 1, 2 together hide it"),
+        "{}",
+        reload.stderr
+    );
+    let check = lab.router.synrace(&format!("check --config {file}")).stdout;
+    assert!(check.contains("put the flow log into"), "{check}");
+}
+
+#[test]
+fn explain_knows_protocols_that_the_kernel_cannot_be_asked_about() {
+    let lab = office();
+    let _agent = lab.start_agent_with_config(
+        "[[rule]]\nprotocol = 'esp'\nvia = 'bypass'\n[[rule]]\nprotocol = 'gre'\nvia = 'wan2'",
+    );
+    for flow in ["198.18.0.11 203.0.113.1", "2001:db8:a::b 2001:db8:ffff::1"] {
+        let rule = |protocol| {
+            json(
+                &lab.router,
+                &format!("explain {flow} --protocol {protocol}"),
+            )["rule"]
+                .clone()
+        };
+        assert_eq!(["esp", "47"].map(rule), [1, 2]);
+    }
+}

@@ -187,3 +187,22 @@ fn a_browser_shows_the_site_and_says_when_the_agent_is_gone() {
         browser.evaluate("document.getElementById('gone').hidden") == true
     });
 }
+
+#[test]
+fn a_reload_widens_and_narrows_an_address_on_the_same_port() {
+    let lab = office();
+    lab.router
+        .write("/run/token", "0123456789abcdef0123456789abcdef");
+    let agent = lab.start_agent_with_config("[web]");
+    let answers = || {
+        ["9747/metrics", "9748"].map(|port| get(lab.client(), &format!("198.18.0.1:{port}")).0 != 0)
+    };
+    for (config, is_open) in [
+        (format!("metrics = '0.0.0.0:9747'\n{ON_THE_LAN}"), true),
+        ("[web]".into(), false),
+    ] {
+        lab.write_config(&config);
+        agent.order("reload");
+        wait_until("the ports to follow", || answers() == [is_open; 2]);
+    }
+}
