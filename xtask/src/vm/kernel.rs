@@ -52,9 +52,10 @@ impl Kernel {
         self.folder.join("root")
     }
 
-    /// Does nothing if an earlier run got to the end.
+    /// Does nothing if an earlier run got to the end, with the same modules.
     pub fn fetch(&self) -> Result<()> {
-        if self.image().exists() {
+        let stamp = self.folder.join("modules.txt");
+        if fs::read_to_string(&stamp).is_ok_and(|fetched| fetched == MODULES) {
             return Ok(());
         }
         empty_folder(&self.folder)?;
@@ -96,7 +97,8 @@ impl Kernel {
             package.join(format!("boot/vmlinuz-{release}")),
             self.image(),
         )?;
-        Ok(fs::remove_dir_all(package)?)
+        fs::remove_dir_all(package)?;
+        Ok(fs::write(stamp, MODULES)?)
     }
 }
 
