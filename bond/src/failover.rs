@@ -42,8 +42,10 @@ struct Standing {
 pub struct Failover {
     started: Instant,
     hubs: Vec<Standing>,
-    /// By the outbound flow, for those on a backup: its hub, and whether it is closing.
-    connections: LruCache<FlowKey, (usize, bool)>,
+    /// By the outbound flow, for those on a backup: its hub.
+    connections: LruCache<FlowKey, usize>,
+    /// The same after a FIN or an RST, so that they crowd out no idle connection.
+    closing: LruCache<FlowKey, usize>,
     /// All other flows: the hub, and the latest packet.
     datagrams: LruCache<FlowKey, (usize, Instant)>,
 }
@@ -54,6 +56,7 @@ impl Failover {
             started: now,
             hubs: vec![Standing::default(); hubs],
             connections: LruCache::sparse(MAX_FLOWS),
+            closing: LruCache::sparse(MAX_FLOWS),
             datagrams: LruCache::sparse(MAX_FLOWS),
         }
     }
@@ -123,13 +126,13 @@ impl Failover {
         };
         let hub = known.unwrap_or_else(|| self.best(now, Some(flow.destination)));
         let flags = header.tcp_flags(packet).unwrap_or(0);
-        let was_closing = |(_, is_closing): &(_, bool)| *is_closing && !header.is_syn(packet);
-        if flags & (FIN | RST) != 0 || self.connections.peek(&flow).is_some_and(was_closing) {
-            // It makes room before any idle connection does.
-            if let Some((_, is_closing)) = self.connections.peek_mut(&flow) {
-                *is_closing = true;
+        if header.is_syn(packet) {
+            self.closing.pop(&flow);
+        }
+        if flags & (FIN | RST) != 0 || self.closing.get(&flow).is_some() {
+            if let Some(hub) = self.connections.pop(&flow) {
+                self.closing.put(flow, hub);
             }
-            self.connections.demote(&flow);
         } else {
             self.pin(now, flow, hub);
         }
@@ -141,10 +144,12 @@ impl Failover {
     }
 
     /// A connection cannot change its address, so it waits for its hub. One that is not known is the first
-    /// hub's, unless that has never been reached.
+    /// hub's, unless that has never been reached or lacks the family.
     fn hub_of_connection(&self, flow: &FlowKey) -> Option<usize> {
-        let known = self.connections.peek(flow).map(|(hub, _)| *hub);
-        known.or(self.hubs[0].contact.last_worked.map(|_| 0))
+        let known = self.connections.peek(flow).or(self.closing.peek(flow));
+        let first = self.hubs[0].contact;
+        let is_served = first.last_worked.is_some() && first.families.has(flow.destination);
+        known.copied().or(is_served.then_some(0))
     }
 
     /// Also for a flow that has come in through that hub.
@@ -152,7 +157,7 @@ impl Failover {
         match (flow.protocol, hub) {
             _ if self.hubs.len() == 1 => {}
             (TCP, 0) => drop(self.connections.pop(&flow)),
-            (TCP, _) => drop(self.connections.put(flow, (hub, false))),
+            (TCP, _) => drop(self.connections.put(flow, hub)),
             _ => drop(self.datagrams.put(flow, (hub, now))),
         }
     }
@@ -271,8 +276,18 @@ mod tests {
         site.run(50, [true, true]);
         site.run(10, [false, true]);
         assert_eq!(site.segment(0, SYN), 1);
-        site.churn(1..MAX_FLOWS.get() as u32 + 10);
+        let (many, half_closed) = (MAX_FLOWS.get() as u32 + 10, u32::MAX >> 1);
+        site.churn(1..many);
+        assert_eq!(
+            [SYN, FIN | ACK].map(|flags| site.segment(half_closed, flags)),
+            [1, 1]
+        );
+        site.churn(many..many + 10);
         site.run(200, [true, true]);
-        assert_eq!([site.segment(0, ACK), site.segment(1, SYN)], [1, 0]);
+        assert_eq!(
+            [0, half_closed].map(|number| site.segment(number, ACK)),
+            [1, 1]
+        );
+        assert_eq!(site.segment(1, SYN), 0);
     }
 }
