@@ -9,7 +9,7 @@ __noinline int failing_links(const struct packet *p)
 {
 	struct site *config = only_entry(&site);
 	enum service service;
-	__u32 links;
+	__u32 links, at_least = 0;
 
 	if (!p || !config)
 		return 0;
@@ -19,11 +19,12 @@ __noinline int failing_links(const struct packet *p)
 	    same_address(&p->address[DESTINATION], &config->distrust.doubted_host))
 		links |= config->distrust.doubted;
 	if (service == SERVICE_TCP && p->port[DESTINATION] == DNS_PORT) {
+		at_least = links;
 		links |= failing_at(config, SERVICE_DNS, p->family);
 		service = SERVICE_DNS;
 	}
 	if (service == SERVICE_DNS && links && !(healthy_links(config, p->family) & ~links & ~strangers_to_resolver(p)))
-		return 0;
+		return at_least;
 	return links;
 }
 

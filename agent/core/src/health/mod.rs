@@ -399,6 +399,7 @@ impl Health {
         if had_standby_link && !was_answered && !round.targets.is_empty() {
             self.last_unanswered_round = Some(now);
         }
+        let is_alone = !self.usable().has_several();
         for slot in round.links.slots() {
             let path = &mut self.paths[slot];
             // Lost on every link, a probe says more about its target than about any link.
@@ -414,9 +415,8 @@ impl Health {
                 continue;
             }
             // A family's only link that leads nowhere from the start has no proven host to miss.
-            let leads_nowhere = self.gateway.is_some()
-                && !path.is_proven()
-                && round.targets.len() == TARGETS_PER_ROUND;
+            let leads_nowhere =
+                is_alone && !path.is_proven() && round.targets.len() == TARGETS_PER_ROUND;
             let has_stopped =
                 |own: &&mut Gateway| own.answered_at.is_some_and(|at| at < round.sent);
             let gateway = self.gateway.as_mut().filter(has_stopped);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use synrace_common::{Address, Answer, Connection, Flow, FlowKey, NEXT_TO_NOTHING};
+use synrace_common::{Address, Answer, Connection, Flow, FlowKey, FlowState, NEXT_TO_NOTHING};
 
 use crate::health::delays::Sighting;
 
@@ -112,8 +112,12 @@ impl Deliveries {
             else {
                 return false;
             };
-            // A portal may keep the connection open after its page.
-            let is_idle = watched.client_ack.replace(flow.client_ack) == Some(flow.client_ack);
+            // A client may keep the connection open after a portal's page. In a longer reply, the fast path
+            // lets the number lag until the FIN.
+            let is_exact = flow.state == FlowState::CLOSING
+                || flow.client_ack.wrapping_sub(watched.connection.acks[0]) <= NEXT_TO_NOTHING;
+            let is_idle =
+                watched.client_ack.replace(flow.client_ack) == Some(flow.client_ack) && is_exact;
             deliveries.extend(watched.report(flow.client_seq, flow.client_ack, is_idle));
             (watched.due, watched.looks) = (now + FIRST_LOOK, watched.looks + 1);
             watched.looks < LOOKS && !matches!(watched.reported, Some(Received::Bytes(_)))

@@ -40,8 +40,8 @@ struct Record {
     /// The addresses that it makes up, and when it last did.
     verdict: Option<(Vec<IpAddr>, Instant)>,
     true_answers: u8,
-    /// The names in a row for which only another link had an address.
-    denied: Vec<String>,
+    /// Another link's answers for the names in a row that had no address on this one.
+    denied: Vec<Lookup>,
     /// Another link has confirmed these, though they looked made up.
     confirmed: Vec<IpAddr>,
 }
@@ -98,7 +98,11 @@ impl Lookups {
         };
         for twin in self.recent.iter().filter(is_twin) {
             for (own, other) in [(twin, &lookup), (&lookup, twin)] {
-                self.records[own.slot].compare(now, own, other, delays);
+                let is_made_up = (self.records[other.slot].verdict.as_ref())
+                    .is_some_and(|(made_up, _)| share_any(made_up, &other.addresses));
+                if !(is_made_up && own.addresses.is_empty()) {
+                    self.records[own.slot].compare(now, own, other, delays);
+                }
             }
         }
         self.recent.truncate(MOST_KEPT - 1);
@@ -193,9 +197,12 @@ impl Record {
         let is_near = sign == Sign::Strong || sign == Sign::Weak && own.seen.hops == 0;
         if own.addresses.is_empty() {
             if !other.addresses.is_empty() {
-                self.denied.retain(|name| *name != own.name);
+                // One address for several names that do not exist is the other link's invention.
+                self.denied.retain(|old| {
+                    old.name != own.name && !share_any(&old.addresses, &other.addresses)
+                });
                 self.denied.truncate(NAMES_TO_CONVICT);
-                self.denied.push(own.name.clone());
+                self.denied.push(other.clone());
                 if is_near || self.denied.len() >= NAMES_TO_CONVICT {
                     self.convict(now, own);
                 }

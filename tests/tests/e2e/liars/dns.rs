@@ -127,6 +127,30 @@ fn so_does_one_that_denies_every_name() {
 }
 
 #[test]
+fn a_link_that_knows_that_a_name_does_not_exist_is_not_the_liar() {
+    let lab = quick_and_slow();
+    let (wan, _honest) = (lab.wan(1), start_honest_resolver(&lab));
+    let gateways = Family::BOTH.map(|family| wan.gateway(family));
+    let data = format!("local-zone: . redirect\nlocal-data: '. A {PORTAL}'");
+    let _portal = start_resolver(&wan.isp, gateways, &data);
+    wan.isp.nft(
+        "table inet portal {
+            chain prerouting { type nat hook prerouting priority dstnat; udp dport 53 redirect; }
+        }",
+    );
+    let (agent, server) = (lab.start_agent(""), addresses::server(Family::V4));
+    let ask = |name: &str| lab.client().run(&format!("dig -r +short @{server} {name}"));
+    wait_until("the verdict", || ask("site1.example").trim() == "192.0.2.1");
+    for number in 0..8 {
+        assert_eq!(ask(&format!("typo{number}.example")), "");
+    }
+    assert_eq!(
+        agent.metric(r#"synrace_link_protocol_failing{protocol="dns",wan="wan2"}"#),
+        0.0
+    );
+}
+
+#[test]
 fn a_slow_link_keeps_its_rules_queries() {
     retry_missed_deadline(|| {
         let lab = Site::with_links([Link::tap(ms(1200)), Link::tap(ms(10))]).build();
