@@ -73,7 +73,7 @@ __noinline int note_resolver_answer(const struct packet *p, __u32 asked, __u32 s
 	return 0;
 }
 
-/* The server has closed a connection without a word. Once it has on every link, they take turns anew. */
+/* The server has refused a query, or closed without a word. Once it has on every link, they take turns anew. */
 __noinline int note_resolver_hang_up(const struct packet *p)
 {
 	struct resolver *known = p ? find_or_add_resolver(p) : NULL;

@@ -19,8 +19,10 @@ static __always_inline bool may_be_fast(struct site *site, const struct flow_key
 	if (!flow->offloaded || flow->state != ESTABLISHED || flow->lan == NO_LAN || is_exempt(site, flow) ||
 	    !is_in_lease(site, flow->leased_at[direction], now_jiffies()) || is_stranded(site, flow, family))
 		return false;
+	/* A resolver's refusal over TCP has to be read. */
 	if (direction == INBOUND)
-		return !contains(site->watched, flow->link);
+		return !contains(site->watched, flow->link) &&
+		       (key->protocol != IPPROTO_TCP || key->remote_port != DNS_PORT);
 	if (contains(site->asking_conntrack, flow->link))
 		return false;
 	/* UDP can leave a sick link, which is the kernel's path's job. TCP has to stay. */

@@ -20,7 +20,7 @@ enum dns_flag {
 	DNS_RCODE = 0x000f,
 };
 
-enum dns_rcode { RCODE_NO_ERROR = 0, RCODE_NO_SUCH_NAME = 3 };
+enum dns_rcode { RCODE_NO_ERROR = 0, RCODE_NO_SUCH_NAME = 3, RCODE_REFUSED = 5 };
 
 struct dns_header {
 	__be16 id;

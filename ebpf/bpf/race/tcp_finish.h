@@ -2,6 +2,7 @@
 /* The second half of a TCP race: elect the first SYN-ACK, and deal with the other answers. */
 #pragma once
 
+#include "packet/dns.h"
 #include "packet/reset.h"
 #include "race/head_start.h"
 #include "table/tcp_state.h"
@@ -116,6 +117,15 @@ static __always_inline bool hangs_up(const struct packet *p, const struct flow *
 	       !flow->sent_fin[OUTBOUND] && flow->state != CLOSED && age_us(&flow->race) < HANG_UP_US;
 }
 
+/* The message's length comes first, and then its header, whose fourth byte ends in the RCODE. */
+static __always_inline bool refuses_query(struct __sk_buff *skb, const struct packet *p, const struct flow *flow)
+{
+	__u8 start[6];
+
+	return p->port[SOURCE] == DNS_PORT && p->seq == flow->race.subject + 1 && p->payload >= sizeof(start) &&
+	       !LOAD(skb, p->transport_at + p->tcp_header, start) && (start[5] & DNS_RCODE) == RCODE_REFUSED;
+}
+
 /* For a segment from a link that was in the flow's race. */
 static __always_inline enum outcome judge_segment(struct __sk_buff *skb, struct packet *p, struct flow *flow)
 {
@@ -125,7 +135,7 @@ static __always_inline enum outcome judge_segment(struct __sk_buff *skb, struct 
 		return IMPOSSIBLE;
 	if (has_flags(p, SYN | ACK, SYN | ACK))
 		return judge_syn_ack(skb, config, p, flow);
-	if (is_dns_stream(p, SOURCE) && flow->race.winner == p->link && hangs_up(p, flow))
+	if (is_dns_stream(p, SOURCE) && flow->race.winner == p->link && (hangs_up(p, flow) || refuses_query(skb, p, flow)))
 		note_resolver_hang_up(p);
 	if (flow->race.winner == p->link || (flow->state != RACING && flow->link == p->link))
 		return NEXT;

@@ -74,14 +74,16 @@ fn connections_follow_the_answers_over_udp() {
 }
 
 #[test]
-fn a_connection_that_is_closed_without_a_word_sends_the_next_elsewhere() {
-    let lab = slow_and_fast().build();
-    let _unbound = start_unbound(&lab, "deny");
-    let _agent = lab.start_agent("");
-    for family in Family::BOTH {
-        resolves(lab.client(), family, "+tcp");
-        assert!(resolves(lab.client(), family, "+tls"));
-    }
+fn a_connection_that_is_turned_away_sends_the_next_elsewhere() {
+    crate::traffic::sites::side_by_side(&["refuse", "deny"], |strangers| {
+        let lab = slow_and_fast().build();
+        let _unbound = start_unbound(&lab, strangers);
+        let _agent = lab.start_agent("");
+        for family in Family::BOTH {
+            resolves(lab.client(), family, "+tcp");
+            assert!(resolves(lab.client(), family, "+tls"));
+        }
+    });
 }
 
 #[test]
