@@ -34,6 +34,7 @@ pub fn passages(config: &Config, links: &[Link], network: &Network) -> Passages 
         return Passages::default();
     }
     let lans = config.lan.iter().filter_map(|name| network.interface(name));
+    let has_prefixes = links.iter().any(|link| !link.prefixes.is_empty());
     let links = links.iter().filter_map(|link| link.interface.as_ref());
     let mut qdiscs = lans.clone().chain(links.clone()).flat_map(|it| &it.qdiscs);
     // So that a change of carrier is no reason to read the firewall again.
@@ -44,6 +45,7 @@ pub fn passages(config: &Config, links: &[Link], network: &Network) -> Passages 
     };
     Passages {
         has_qdiscs: qdiscs.any(|qdisc| !qdisc.is_default && qdisc.kind != "clsact"),
+        has_prefixes,
         lans: lans.map(identity).collect(),
         links: links.map(identity).collect(),
     }

@@ -7,7 +7,7 @@ use synrace_common::{Family, LinkSet};
 
 use crate::config::{Fallback, Rule, Via};
 use crate::links::Link;
-use crate::selectors::{self, Selector};
+use crate::selectors::{Selector, Spelling};
 use crate::snapshot::Verdicts;
 
 /// The source that the first selector to match gives a connection. With none it is left to the
@@ -17,16 +17,15 @@ pub fn sources(verdicts: &Verdicts) -> Vec<(Selector, Option<IpAddr>)> {
     let rules = verdicts.snapshot.config.rule.iter().chain([&defaults]);
     let steered = rules.filter(|rule| rule.via != Via::Bypass);
     let for_rule = |rule: &'_ Rule| {
-        let spelled = selectors::of(rule, &[]);
+        let Spelling {
+            selectors,
+            is_exact,
+        } = Spelling::of(rule, &[]);
         // What the kernel cannot match is passed over, unless its flows must never take another link.
-        let everything = Family::ALL.map(|family| Selector::of_all(family, false));
-        let (is_known, may_stray) = (spelled.is_some(), rule.fallback == Fallback::Any);
-        let selectors =
-            spelled.unwrap_or_else(|| everything.into_iter().filter(|_| !may_stray).collect());
-        selectors
-            .into_iter()
+        (selectors.into_iter())
+            .filter(|_| is_exact || rule.fallback != Fallback::Any)
             .map(move |selector| {
-                let link = link_for(rule, selector.family, verdicts).filter(|_| is_known);
+                let link = link_for(rule, selector.family, verdicts).filter(|_| is_exact);
                 let source = link.and_then(|link| link.uplink(selector.family).address);
                 (selector, source)
             })
@@ -105,6 +104,18 @@ mod tests {
             link_number("", |v| v.site.shunned[0] = LinkSet::of(0)),
             Some(2)
         );
+    }
+
+    #[test]
+    fn a_rule_that_the_kernel_cannot_match_costs_only_its_own_hosts_their_helpers() {
+        let rule =
+            "[[rule]]\nsource = '192.0.2.0/24'\nnot_lan = 'a'\nvia = ['wan2']\nfallback = 'drop'";
+        let all = sources(&verdicts(3, rule));
+        let of_ipv4 = all.iter().filter(|(one, _)| one.family == Family::V4);
+        let found: Vec<_> = of_ipv4
+            .map(|(one, to)| (one.source, to.is_some()))
+            .collect();
+        assert_eq!(found, [("192.0.2.0/24".parse().ok(), false), (None, true)]);
     }
 
     #[test]

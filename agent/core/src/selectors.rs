@@ -48,93 +48,108 @@ impl Selector {
     }
 }
 
-/// Gives each selector each of the values that fit it, unless that makes too many.
-fn times<T: Clone>(
-    all: Vec<Selector>,
-    values: Option<Vec<T>>,
-    set: impl Fn(&mut Selector, T) -> bool,
-) -> Option<Vec<Selector>> {
-    let Some(values) = values else {
-        return Some(all);
-    };
-    let pairs = all.iter().flat_map(|selector| {
-        values
-            .iter()
-            .map(move |value| (selector.clone(), value.clone()))
-    });
-    let fitting =
-        pairs.filter_map(|(mut selector, value)| set(&mut selector, value).then_some(selector));
-    Some(fitting.take(MOST_SELECTORS + 1).collect::<Vec<_>>())
-        .filter(|all| all.len() <= MOST_SELECTORS)
+/// What a rule comes to in the kernel.
+pub struct Spelling {
+    pub selectors: Vec<Selector>,
+    /// Otherwise something has been left out. Without one of its keys, a rule matches more.
+    pub is_exact: bool,
 }
 
-/// `None` if the kernel cannot match it. `interfaces` are the machine's, for `not_lan`.
-pub fn of(rule: &Rule, interfaces: &[&str]) -> Option<Vec<Selector>> {
-    let own = &rule.selection;
-    if own.asks_about(Field::Mac) || own.range_count() > MOST_SELECTORS {
-        return None;
-    }
-    let lans = match own.lans() {
-        Ok(names) => Some(names.iter().map(String::as_str).collect()),
-        Err(but) if but.is_empty() => None,
-        Err(_) if interfaces.is_empty() => return None,
-        Err(but) => Some(
-            (interfaces
-                .iter()
-                .copied()
-                .filter(|name| !but.contains(*name)))
-            .collect(),
-        ),
-    };
-    let fits = |selector: &Selector, net: IpNet| Family::of(net.addr()) == selector.family;
-    let mut all = Family::ALL
-        .map(|family| Selector::of_all(family, rule.via == Via::Bypass))
-        .to_vec();
-    all = times(
-        all,
-        own.prefixes(Field::Source).map(Iterator::collect),
-        |one, net| {
+impl Spelling {
+    /// `interfaces` are the machine's, for `not_lan`.
+    pub fn of(rule: &Rule, interfaces: &[&str]) -> Self {
+        let own = &rule.selection;
+        let bypasses = rule.via == Via::Bypass;
+        let mut all = Self {
+            selectors: Family::ALL
+                .map(|family| Selector::of_all(family, bypasses))
+                .to_vec(),
+            is_exact: !own.asks_about(Field::Mac),
+        };
+        let fits = |selector: &Selector, net: IpNet| Family::of(net.addr()) == selector.family;
+        all.times(own.prefixes(Field::Source), |one, net| {
             one.source = Some(net);
             fits(one, net)
-        },
-    )?;
-    all = times(
-        all,
-        own.prefixes(Field::Destination).map(Iterator::collect),
-        |one, net| {
+        });
+        all.times(own.prefixes(Field::Destination), |one, net| {
             one.destination = Some(net);
             fits(one, net)
-        },
-    )?;
-    all = times(all, own.bytes(Field::Protocol), |one, number| {
-        one.protocol = Some(number);
-        number != [ICMPV6, ICMP][one.family as usize] && number != 0
-    })?;
-    for (end, field) in [Field::SourcePort, Field::Port].into_iter().enumerate() {
-        all = times(all, own.ports(field), |one, ports| {
-            one.ports[end].replace(ports).is_none()
-        })?;
+        });
+        all.times(own.bytes(Field::Protocol), |one, number| {
+            one.protocol = Some(number);
+            number != [ICMPV6, ICMP][one.family as usize] && number != 0
+        });
+        for (end, field) in [Field::SourcePort, Field::Port].into_iter().enumerate() {
+            all.times(own.ports(field), |one, ports| {
+                one.ports[end].replace(ports).is_none()
+            });
+        }
+        all.times(own.bytes(Field::Dscp), |one, dscp| {
+            one.dscp.replace(dscp).is_none()
+        });
+        let lans: Option<Vec<_>> = match own.lans() {
+            Ok(names) => Some(names.iter().map(String::as_str).collect()),
+            Err(but) if but.is_empty() || interfaces.is_empty() => {
+                all.is_exact &= but.is_empty();
+                None
+            }
+            Err(but) => Some(
+                (interfaces.iter().copied())
+                    .filter(|name| !but.contains(*name))
+                    .collect(),
+            ),
+        };
+        all.times(lans, |one, name| one.lan.replace(name.into()).is_none());
+        all.times(Some(own.marks()), |one, mark| {
+            one.mark = mark;
+            true
+        });
+        all
     }
-    all = times(all, own.bytes(Field::Dscp), |one, dscp| {
-        one.dscp.replace(dscp).is_none()
-    })?;
-    all = times(all, lans, |one, name: &str| {
-        one.lan.replace(name.into()).is_none()
-    })?;
-    times(all, Some(own.marks().collect()), |one, mark| {
-        one.mark = mark;
-        true
-    })
+
+    /// Gives each selector each of the values that fit it, unless that makes too many.
+    fn times<T: Clone>(
+        &mut self,
+        values: Option<impl IntoIterator<Item = T>>,
+        set: impl Fn(&mut Selector, T) -> bool,
+    ) {
+        let Some(values) = values else { return };
+        let values: Vec<_> = values.into_iter().take(MOST_SELECTORS + 1).collect();
+        let pairs = (self.selectors.iter()).flat_map(|selector| {
+            values
+                .iter()
+                .map(move |value| (selector.clone(), value.clone()))
+        });
+        let fitting: Vec<_> = pairs
+            .filter_map(|(mut selector, value)| set(&mut selector, value).then_some(selector))
+            .take(MOST_SELECTORS + 1)
+            .collect();
+        if values.len().max(fitting.len()) <= MOST_SELECTORS {
+            self.selectors = fitting;
+        } else {
+            self.is_exact = false;
+        }
+    }
+
+    pub fn exactly(self) -> Option<Vec<Selector>> {
+        self.is_exact.then_some(self.selectors)
+    }
 }
 
 /// For `ip rule`s, of which the first to match applies.
-pub fn for_bypassing(rules: &[Rule], interfaces: &[&str]) -> Vec<Selector> {
+pub fn for_bypassing(rules: &[Rule], interfaces: &[&str]) -> Spelling {
     let known =
         (rules.iter().enumerate()).filter(|(index, rule)| rule.concerns_routing(&rules[*index..]));
-    let all = known.flat_map(|(_, rule)| of(rule, interfaces).unwrap_or_default());
-    [0, 1]
-        .into_iter()
-        .fold(all.collect(), without_unnamable_ports)
+    let each: Vec<_> = known
+        .map(|(_, rule)| Spelling::of(rule, interfaces).exactly())
+        .collect();
+    let has_all = each.iter().all(Option::is_some);
+    let all = each.into_iter().flatten().flatten().collect();
+    let selectors = [0, 1].into_iter().fold(all, without_unnamable_ports);
+    Spelling {
+        is_exact: has_all && selectors.len() <= MOST_IP_RULES,
+        selectors,
+    }
 }
 
 /// Settles all other ports first, so that what comes after can only be the last port, or none.
@@ -158,7 +173,6 @@ fn without_unnamable_ports(all: Vec<Selector>, end: usize) -> Vec<Selector> {
         spelled.extend((!namable.is_empty()).then_some(selector));
     }
     for mut selector in all {
-        // The configuration is refused then.
         if spelled.len() > MOST_IP_RULES {
             break;
         }
@@ -197,7 +211,8 @@ mod tests {
             .iter()
             .map(|keys| format!("[[rule]]\nsource = '192.0.2.1'\n{keys}\n"))
             .collect();
-        let mut all = for_bypassing(&Config::parse(&text).unwrap().rule, &["lo", "a", "b"]);
+        let mut all =
+            for_bypassing(&Config::parse(&text).unwrap().rule, &["lo", "a", "b"]).selectors;
         all.retain(|selector| selector.family == Family::V4);
         all
     }

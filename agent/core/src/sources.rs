@@ -44,7 +44,7 @@ pub fn of_flow(key: &FlowKey, flow: &Flow, site: &Site, aliases: &Aliases) -> Op
 pub struct Sources {
     /// For new flows.
     pub best: Option<IpAddr>,
-    /// Leased ones that would do as well. They are probed, in case the best does not work.
+    /// Others that may do. They are probed, in case the best does not work.
     alternatives: Vec<IpAddr>,
     /// All that are still valid.
     valid: Vec<IpAddr>,
@@ -92,7 +92,13 @@ impl Sources {
             )
         });
         let is_alternative = |address: &&&Address| {
-            address.lease_age.is_some() && best.is_some_and(|best| flaws(best) == flaws(address))
+            let (_, is_deprecated, is_local, ..) = flaws(address);
+            // A static IPv4 address beside the best is for a server, or for reaching the modem.
+            let is_for_all =
+                address.lease_age.is_some() || address.ip().is_ipv6() && !address.is_secondary;
+            is_for_all && !is_deprecated && !is_local && !is_temporary(address)
+                || address.lease_age.is_some()
+                    && best.is_some_and(|best| flaws(best) == flaws(address))
         };
         Self {
             best: best.map(|address| address.ip()),

@@ -1,6 +1,10 @@
 //! Finds the routing rules and the qdiscs of the user's that cannot keep their meaning.
 
-use synrace_common::Family;
+use std::net::IpAddr;
+
+use synrace_linux::netlink::Netlink;
+use synrace_linux::route_lookup::Lookup;
+use synrace_net::{Family, MAIN_TABLE};
 
 use super::finding::{Finding, Severity};
 use super::router::Router;
@@ -10,8 +14,28 @@ pub fn examine(router: Router) -> Vec<Finding> {
     let mut findings: Vec<_> = blind_qdiscs(router).collect();
     for family in Family::ALL {
         findings.extend(unmirrored_rules(router, family));
+        findings.extend(overriding_route(router, family));
     }
     findings
+}
+
+/// Such as the two halves that OpenVPN's `redirect-gateway def1` adds.
+fn overriding_route(router: Router, family: Family) -> Option<Finding> {
+    let examples: [IpAddr; 2] = [
+        [192, 0, 2, 1].into(),
+        [0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into(),
+    ];
+    let route = Lookup::to(examples[family as usize])
+        .ask(&mut Netlink::route().ok()?)
+        .ok()?;
+    let exit = (router.network.interfaces.iter()).find(|one| one.index == route.ifindex)?;
+    (route.table == MAIN_TABLE && (1..=3).contains(&route.prefix.prefix_len())).then(|| {
+        Severity::Warning.says(format!(
+            "the route to {} by {} overrides the default route, so that traffic is not raced and does not \
+             fail over; if a VPN has added it, put the VPN's default route in a table of its own, behind an `ip rule`",
+            route.prefix, exit.name
+        ))
+    })
 }
 
 fn unmirrored_rules(router: Router, family: Family) -> Vec<Finding> {

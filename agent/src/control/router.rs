@@ -353,9 +353,15 @@ impl Router {
             .iter()
             .map(|one| one.name.as_str())
             .collect();
+        let bypassing = selectors::for_bypassing(&config.rule, &interfaces);
+        if !bypassing.is_exact {
+            warn!(
+                "with this many interfaces, `not_lan` takes too many `ip rule`s, so some `bypass` rules do not apply; list the LANs with `lan`"
+            );
+        }
         let exceptions = Exceptions {
             wans: links.iter().map(|link| link.name.as_str()).collect(),
-            selectors: [exits, selectors::for_bypassing(&config.rule, &interfaces)].concat(),
+            selectors: [exits, bypassing.selectors].concat(),
             reverse_path,
         };
         routing::ensure(&mut self.netlink, network, &wanted, &exceptions).or_cure(

@@ -40,21 +40,20 @@ pub fn listen(
         SocketAddr::V4(_) => TcpSocket::new_v4(),
         SocketAddr::V6(_) => TcpSocket::new_v6(),
     };
-    let share_port = |socket: SockRef, is_shared| match replacing {
-        Some(old) => SockRef::from(old)
-            .set_reuse_port(is_shared)
-            .and(socket.set_reuse_port(is_shared)),
-        None => Ok(()),
-    };
     let listener = socket.and_then(|socket| {
         socket.set_reuseaddr(true)?;
         // IPv6 sockets have this option too.
         SockRef::from(&socket).set_freebind_v4(is_early)?;
-        share_port(SockRef::from(&socket), true)?;
+        if let Some(old) = replacing {
+            SockRef::from(old).set_reuse_port(true)?;
+            socket.set_reuseport(true)?;
+        }
         socket.bind(address)?;
-        let listener = socket.listen(BACKLOG)?;
-        share_port(SockRef::from(&listener), false).map(|()| listener)
+        socket.listen(BACKLOG)
     });
+    let unshared = (replacing.into_iter().chain(&listener))
+        .try_for_each(|socket| SockRef::from(socket).set_reuse_port(false));
+    let listener = unshared.and(listener);
     listener.or_cure(
         format_args!("cannot serve {what} on {address}"),
         &[(BAD_ADDRESS, cure)],

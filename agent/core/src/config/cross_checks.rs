@@ -9,7 +9,7 @@ use super::rule::MAX_RULES;
 use super::{Algorithm, Config, Fallback, FastPath, Via};
 use crate::aliases::pool_addresses;
 use crate::selection::Field;
-use crate::selectors::{self, MOST_IP_RULES, MOST_SELECTORS};
+use crate::selectors::{self, MOST_IP_RULES, MOST_SELECTORS, Spelling};
 
 /// In all rules together, after neighbours have been merged.
 const MOST_RANGES: usize = 500_000;
@@ -42,8 +42,9 @@ impl Config {
             if !rule.concerns_routing(&self.rule[index..]) {
                 continue;
             }
-            let spelled =
-                selectors::of(rule, &["lo"]).filter(|_| !rule.selection.asks_about(Field::Dscp));
+            let spelled = Spelling::of(rule, &["lo"])
+                .exactly()
+                .filter(|_| !rule.selection.asks_about(Field::Dscp));
             kernel_rules += spelled.map_or(usize::MAX / 2, |all| all.len());
             ensure!(
                 kernel_rules <= MOST_SELECTORS,
@@ -54,7 +55,7 @@ impl Config {
             );
         }
         ensure!(
-            selectors::for_bypassing(&self.rule, &["lo"]).len() <= MOST_IP_RULES,
+            selectors::for_bypassing(&self.rule, &["lo"]).is_exact,
             "the `bypass` rules would take more than {} `ip rule`s, as a negated port takes one for each protocol; \
              give those rules a `protocol`",
             with_commas(MOST_IP_RULES)

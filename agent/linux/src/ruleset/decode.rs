@@ -37,6 +37,7 @@ const NFTA_XT_REVISION: u16 = 2;
 const NFTA_XT_INFO: u16 = 3;
 const XT_RPFILTER_LOOSE: u8 = 1;
 const XT_ADDRTYPE_LOCAL: u16 = 4;
+const XT_ADDRTYPE_INVERT_DEST: u32 = 2;
 
 #[derive(Clone, Debug)]
 pub struct Element {
@@ -294,6 +295,10 @@ impl Decoder<'_> {
                 self.rule.is_for_router |= host_number(bytes)? == u32::from(libc::RTN_LOCAL);
                 return None;
             }
+            (Field::DestinationType, Operator::NotEqual) => {
+                self.rule.is_for_others |= host_number(bytes)? == u32::from(libc::RTN_LOCAL);
+                return None;
+            }
             (&Field::Conntrack { key, mask }, Operator::NotEqual) if host_number(bytes)? == 0 => {
                 self.rule.is_for_new |= (key, mask) == (libc::NFT_CT_STATE, CT_STATE_NEW);
                 self.rule.is_for_router |= (key, mask) == (libc::NFT_CT_STATUS, CT_STATUS_DNAT);
@@ -318,6 +323,8 @@ impl Decoder<'_> {
         let is_inverted = attribute!(lookup, Lookup::Flags)
             .is_some_and(|flags| flags & libc::NFT_LOOKUP_F_INV as u32 != 0);
         let destination = attribute!(lookup, Lookup::DestinationRegister);
+        self.rule.is_for_others |=
+            is_inverted && matches!(self.registers.get(&start), Some(Field::DestinationType));
         let interfaces: Vec<_> = (self.registers.split_off(&start).into_iter())
             .filter_map(|(at, field)| match field {
                 Field::Interface { is_exit, by_name } => Some((at - start, is_exit, by_name)),
@@ -446,8 +453,12 @@ impl Decoder<'_> {
             "CT" => self.rule.assigns_helper |= info.get(XT_CT_HELPER_AT).is_some_and(|c| *c != 0),
             "addrtype" => {
                 // The source's types come first, and the flags that invert a test last.
-                let types = [[0; 2], XT_ADDRTYPE_LOCAL.to_ne_bytes(), [0; 2], [0; 2]];
-                self.rule.is_for_router |= info.starts_with(types.as_flattened());
+                let types = [[0; 2], XT_ADDRTYPE_LOCAL.to_ne_bytes()];
+                let flags = info
+                    .strip_prefix(types.as_flattened())
+                    .and_then(|rest| host_number(rest.get(..4)?));
+                self.rule.is_for_router |= flags == Some(0);
+                self.rule.is_for_others |= flags == Some(XT_ADDRTYPE_INVERT_DEST);
                 self.rule.traffic.is_narrower = true;
             }
             _ => self.rule.traffic.is_narrower |= kind == "match",

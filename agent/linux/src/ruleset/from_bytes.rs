@@ -47,6 +47,7 @@ pub fn from_bytes(dump: &[u8]) -> (Vec<Chain>, Vec<Demand>) {
         links: lans.split_off(1),
         lans,
         has_qdiscs: true,
+        has_prefixes: true,
     };
     let mut keys_of = |_: &str, name: &str| {
         let ranges = sets.get(name)?.ranges(&elements);

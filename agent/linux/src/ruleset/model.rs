@@ -61,6 +61,8 @@ pub struct Rule {
     pub is_for_new: bool,
     /// It matches only packets that were sent to the router's own address, as a port forward's are.
     pub is_for_router: bool,
+    /// It matches only packets that were not.
+    pub is_for_others: bool,
     pub action: Action,
     /// It does more than its action and its jumps say: it logs, limits, marks or rewrites, say, or
     /// it is there only to count.
@@ -145,6 +147,19 @@ impl Chain {
 impl Rule {
     pub fn is_only_for_later_packets(&self) -> bool {
         self.steps.iter().any(Step::stops_new)
+    }
+
+    /// Whether it picks packets by their destination, and may pick those to a LAN's `host`.
+    pub fn singles_out(&self, host: IpAddr) -> bool {
+        let tests = self.steps.iter().filter_map(|step| match step {
+            Step::Test(test) => test.admits_destination(host),
+            _ => None,
+        });
+        let outcomes = tests.chain(self.is_for_others.then_some(true));
+        self.traffic
+            .family
+            .is_none_or(|family| family == Family::of(host))
+            && outcomes.reduce(|first, second| first && second) == Some(true)
     }
 
     pub fn returns(&self) -> bool {

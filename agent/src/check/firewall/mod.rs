@@ -2,6 +2,7 @@
 //! routed to, not the one that it takes, and our NAT chain comes before the user's.
 
 mod bond;
+mod early;
 mod helpers;
 mod replacement;
 mod skipped;
@@ -24,6 +25,10 @@ use crate::install::{nat_table, reverse_path};
 struct Reach {
     hook: Hook,
     is_nat: bool,
+    /// Under `masquerade`, replies have not been translated yet.
+    is_early: bool,
+    /// Something on the way has asked which interface the packet came in on.
+    is_by_entrance: bool,
     entrances: LinkSet,
     exits: LinkSet,
     traffic: Traffic,
@@ -144,8 +149,10 @@ impl<'a> Walk<'a> {
         }
         let all = self.carrying(chain.family);
         let (entrances, exits) = match base.hook {
-            // It sees the link that a packet has really come in on.
-            Hook::Ingress => return,
+            Hook::Ingress => (
+                all & self.links_where(|link| chain.is_on(&link.name)),
+                LinkSet::NONE,
+            ),
             Hook::Prerouting | Hook::Input => (all, LinkSet::NONE),
             Hook::Forward => (all, all),
             Hook::Output | Hook::Postrouting | Hook::Egress => (LinkSet::NONE, all),
@@ -153,6 +160,8 @@ impl<'a> Walk<'a> {
         let reach = Reach {
             hook: base.hook,
             is_nat: base.is_nat,
+            is_early: early::is_before_translation(base),
+            is_by_entrance: base.hook == Hook::Ingress,
             entrances,
             exits,
             traffic: Traffic::default(),
@@ -179,6 +188,7 @@ impl<'a> Walk<'a> {
                 entrances: reach.entrances & passing(&rule.entrances),
                 exits: possible & passing(&rule.exits),
                 traffic,
+                is_by_entrance: reach.is_by_entrance || !rule.entrances.is_empty(),
                 ..reach
             };
             // One rule for each link, all alike, is as good as one for all.
@@ -222,18 +232,26 @@ impl<'a> Walk<'a> {
         possible: LinkSet,
         is_alike: bool,
     ) -> Option<Finding> {
+        let lookup = reverse_path::lookup_at(matched.hook, rule);
         let drops_replies = |family| {
             let links = self.carrying(Some(family));
             matched.traffic.family.is_none_or(|only| only == family)
                 && links.has_several()
                 && links.intersects(matched.entrances)
-                && !reverse_path::passes_on_links(family, rule.reverse_lookup)
+                && !reverse_path::passes_on_links(family, lookup)
         };
         if rule.checks_reverse_path && Family::ALL.into_iter().any(drops_replies) {
             return Some(Severity::Warning.says(format!(
                 "{place} is a strict reverse-path check without the mark, which drops IPv6 replies \
-                 on all links but one; write it as `fib saddr . mark . iif oif`"
+                 on all links but one; write it as `fib saddr . mark . iif oif`, in a prerouting chain"
             )));
+        }
+        if matched.is_early
+            && matched.is_by_entrance
+            && !matched.entrances.is_empty()
+            && let Some(finding) = early::judge(self.router, place, rule)
+        {
+            return Some(finding);
         }
         if rule.assigns_helper {
             return helpers::in_the_bond(self.router, place, matched.traffic);

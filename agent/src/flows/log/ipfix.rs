@@ -63,8 +63,8 @@ fn template(is_ipv6: bool) -> [(u16, u16); 21] {
     ]
 }
 
-/// A flow's key, and when it began.
-type Identity = (FlowKey, u32, u16);
+/// A flow's key, when it began, and its link.
+type Identity = (FlowKey, u32, u16, u8);
 /// Bytes out and in, and then packets.
 type Counts = [u64; 4];
 
@@ -84,7 +84,7 @@ pub struct Exporter {
 }
 
 fn identity(key: &FlowKey, flow: &Flow) -> Identity {
-    (*key, flow.started_at, flow.started_ms)
+    (*key, flow.started_at, flow.started_ms, flow.link)
 }
 
 fn write_set(out: &mut Vec<u8>, id: u16, fill: impl FnOnce(&mut Vec<u8>)) {

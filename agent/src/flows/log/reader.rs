@@ -178,6 +178,7 @@ impl Outlets {
                 return;
             }
         }
+        (flow.bytes[1], flow.packets[1]) = (0, 0);
         for slot in others.slots() {
             flow.link = slot as u8;
             flow.link_epoch = self.table.site.links[slot].uplinks[key.family()].epoch;

@@ -50,6 +50,14 @@ pub fn passes_on_links(family: Family, lookup: Lookup) -> bool {
     family == Family::V4 || lookup != Lookup::ByAddress
 }
 
+/// No chain of ours comes early enough to mark a packet for an ingress chain.
+pub fn lookup_at(hook: Hook, rule: &Rule) -> Lookup {
+    match hook {
+        Hook::Ingress => Lookup::ByAddress,
+        _ => rule.reverse_lookup,
+    }
+}
+
 /// The strict checks in `chains`, each with the rule that makes it.
 pub fn strict_checks(chains: &[Chain]) -> Vec<(Check, Rule)> {
     let mut found = Vec::new();
@@ -69,7 +77,7 @@ pub fn strict_checks(chains: &[Chain]) -> Vec<(Check, Rule)> {
                         family,
                         hook: base.hook,
                         priority: base.priority,
-                        lookup: rule.reverse_lookup,
+                        lookup: lookup_at(base.hook, rule),
                     };
                     (check, rule.clone())
                 }));
@@ -125,7 +133,8 @@ impl Checks {
     }
 
     pub fn spread(&self, family: Family) -> Spread {
-        let checks = || self.of_kind(family, Lookup::ByAddress);
+        // The user's own rules may take or overwrite the mark.
+        let checks = || self.found.iter().filter(|check| check.family == family);
         if !passes_on_links(family, Lookup::ByAddress) || checks().next().is_none() {
             Spread::Nothing
         } else if checks().any(|check| check.hook == Hook::Forward) {

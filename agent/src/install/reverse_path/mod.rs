@@ -11,7 +11,7 @@ mod checks;
 mod marks;
 pub mod tables;
 
-pub use checks::{Check, Checks, Spread, passes_on_links, strict_checks};
+pub use checks::{Check, Checks, Spread, lookup_at, passes_on_links, strict_checks};
 pub use marks::chains;
 
 /// A table of its own, so that a kernel without `fib` for `inet` still gets our NAT chain.

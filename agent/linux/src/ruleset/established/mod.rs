@@ -28,6 +28,8 @@ pub struct Passages {
     pub links: Vec<Interface>,
     /// One of those has a qdisc that could sort packets by their marks.
     pub has_qdiscs: bool,
+    /// A link routes a prefix, so the answer to a datagram from outside looks like a new flow.
+    pub has_prefixes: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -93,8 +95,10 @@ fn find(chains: &[Chain], passages: &Passages, read_set: &mut ReadSet) -> Result
     bases.sort_by_key(|(_, base)| is_tracked_by(base));
     let (mut found, mut rules_left) = (Found::new(), MOST_RULES_VISITED);
     let (lans, links) = (&passages.lans, &passages.links);
-    for (lan, link, family, protocol, is_reply) in
-        iproduct!(lans, links, Family::ALL, [TCP, UDP], [false, true])
+    let openings = [(TCP, false), (UDP, false), (UDP, true)];
+    let openings = &openings[..2 + usize::from(passages.has_prefixes)];
+    for (lan, link, family, &(protocol, is_opened_outside), is_reply) in
+        iproduct!(lans, links, Family::ALL, openings, [false, true])
     {
         let (entrance, exit) = if is_reply { (link, lan) } else { (lan, link) };
         let mut untracked = None;
@@ -128,6 +132,7 @@ fn find(chains: &[Chain], passages: &Passages, read_set: &mut ReadSet) -> Result
                         family,
                         protocol,
                         is_reply,
+                        is_opened_outside,
                         state,
                         entrance,
                         exit,

@@ -24,7 +24,10 @@ pub struct Scope(pub [Values; 4]);
 pub struct Packets<'a> {
     pub family: Family,
     pub protocol: u8,
+    /// They come in on a link.
     pub is_reply: bool,
+    /// Conntrack has seen the flow's inbound packets first.
+    pub is_opened_outside: bool,
     pub state: u32,
     pub entrance: &'a Interface,
     /// `None` before routing.
@@ -117,8 +120,14 @@ impl Packets<'_> {
             (Subject::EtherType, _) => one(&(libc::ETH_P_IPV6 as u16).to_be_bytes()),
             (Subject::Protocol, _) => one(&[self.protocol]),
             (Subject::State, _) => one(&self.state.to_ne_bytes()),
-            (Subject::Direction, _) => one(&[self.is_reply.into()]),
-            (Subject::Original(end), length) if [2, size].contains(&length) => Known::End(end),
+            (Subject::Direction, _) => one(&[(self.is_reply != self.is_opened_outside).into()]),
+            (Subject::Original(end), length) if [2, size].contains(&length) => {
+                Known::End(if self.is_opened_outside {
+                    end.reversed()
+                } else {
+                    end
+                })
+            }
             (Subject::Original(_), _) => Known::OneOf(Vec::new()),
             (Subject::Fixed(value), _) => Known::OneOf(vec![value]),
             (Subject::Interface { is_exit, by_name }, _) => {

@@ -3,6 +3,8 @@
 mod iptables;
 mod nftables;
 
+use std::net::IpAddr;
+
 pub use nftables::{CONTENT, decode};
 
 /// The bits of `ct state`.
@@ -134,6 +136,29 @@ impl KeyRange {
             first: first.to_vec(),
             last: last.to_vec(),
         }
+    }
+}
+
+impl Test {
+    /// `None` unless it tests the destination address alone. A named set may hold any.
+    pub(super) fn admits_destination(&self, address: IpAddr) -> Option<bool> {
+        let (at, value) = match address {
+            IpAddr::V4(address) => (16, aligned(&address.octets(), 0)),
+            IpAddr::V6(address) => (24, address.to_bits()),
+        };
+        let [(0, operand)] = self.operands[..] else {
+            return None;
+        };
+        (operand.subject == Subject::Network(at)).then(|| match &self.keys {
+            Keys::Set(_) => true,
+            Keys::Listed(keys) => {
+                let value = value & operand.mask ^ operand.xor;
+                let holds = |key: &KeyRange| {
+                    (aligned(&key.first, 0)..=aligned(&key.last, 0xff)).contains(&value)
+                };
+                keys.iter().any(holds) != self.is_inverted
+            }
+        })
     }
 }
 

@@ -172,3 +172,14 @@ fn a_lookup_in_a_main_without_defaults_still_leads_on_to_the_users_tables() {
     await_route(&lab, SERVER, "mark 2", "table 102");
     await_route(&lab, SERVER, "", STEERED);
 }
+
+#[test]
+fn check_warns_of_routes_that_override_the_default() {
+    let lab = Site::with_links([Link::veth(), Link::veth()]).build();
+    let is_named = || (lab.router.synrace("check").stdout).contains("overrides the default route");
+    assert!(!is_named());
+    lab.router.run("ip tuntap add vpn mode tun");
+    lab.router.run("ip link set vpn up");
+    lab.router.run("ip route add 128.0.0.0/1 dev vpn");
+    assert!(is_named());
+}

@@ -149,3 +149,60 @@ fn the_bonds_replies_pass_a_check_with_the_mark_and_down_leaves_nothing() {
     agent.down();
     before.assert_unchanged(&lab.router, "down");
 }
+
+#[test]
+fn in_ipv4_a_check_passes_even_if_the_users_rules_overwrite_the_mark() {
+    let lab = site().build();
+    let rule = format!("meta mark set ct mark; meta nfproto ipv4 {WITH_MARK}");
+    load(&lab, "prerouting priority filter + 10", &rule);
+    let _agent = lab.start_agent_with_config(TAKING_TURNS);
+    await_replies_on_both_links(&lab, &[Family::V4]);
+}
+
+#[test]
+fn check_names_the_early_rules_that_would_drop_replies_and_its_cure_works() {
+    let lab = site().build();
+    let is_named = || (lab.router.synrace("check").stdout).contains("by their destination");
+    let lan = ipnet::IpNet::new(addresses::client(Family::V4, 0), 16)
+        .unwrap()
+        .trunc();
+    let (raw, to_lan) = (
+        "prerouting priority raw",
+        format!("iifname \"wan*\" ip daddr {lan}"),
+    );
+    for (hook, rule, expected) in [
+        (raw, &*to_lan, true),
+        (raw, "iifname \"wan1\" fib daddr type != local", true),
+        (
+            raw,
+            "iifname \"wan1\" fib daddr . iif type != { local, broadcast }",
+            true,
+        ),
+        (
+            "ingress device wan2 priority 0",
+            "ip daddr != 203.0.113.1",
+            true,
+        ),
+        (
+            "ingress device lan priority 0",
+            "ip daddr != 203.0.113.1",
+            false,
+        ),
+        (raw, "iifname \"wan1\" ip daddr 224.0.0.0/4", false),
+        (raw, "iifname \"wan1\" fib daddr type broadcast", false),
+    ] {
+        load(&lab, hook, &format!("{rule} drop"));
+        assert_eq!(is_named(), expected, "{hook}: {rule}");
+    }
+    load(
+        &lab,
+        "prerouting priority mangle",
+        &format!("{to_lan} ct state new drop"),
+    );
+    assert!(!is_named());
+    let _agent = lab.start_agent_with_config(TAKING_TURNS);
+    await_replies_on_both_links(&lab, &[Family::V4]);
+    let rule = "-t raw -A PREROUTING -i wan1 -m addrtype ! --dst-type LOCAL -j DROP";
+    lab.router.run(&format!("iptables-nft {rule}"));
+    assert!(is_named());
+}

@@ -219,3 +219,16 @@ fn iptables_rules_are_judged_too() {
     run("iptables-legacy", &["-A FORWARD -j ACCEPT"]);
     assert_eq!(exempt_flows(&lab), ["all flows"]);
 }
+
+#[test]
+fn a_rule_for_flows_from_outside_counts_once_a_link_routes_a_prefix() {
+    let lab = lab();
+    let rules = forward(&format!("iifname \"wan1\" ct direction original {LIMIT}"));
+    lab.router.nft(&format!("table inet t {{\n{rules}\n}}"));
+    assert_eq!(exempt_flows(&lab), [""; 0]);
+    let path = lab.write_config("[[wan]]\ninterface = 'wan1'\nprefixes = ['203.0.113.0/28']");
+    let report = lab
+        .router
+        .synrace(&format!("check --lan lan --config {path}"));
+    assert!(report.stdout.contains("has a rate limit"), "{report:?}");
+}
