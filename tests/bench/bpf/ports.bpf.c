@@ -11,6 +11,8 @@
 #include <bpf/bpf_helpers.h>
 
 #define MAX_IFINDEX 64
+#define PROBE_PORT 9747
+#define PROBE_ISN 0x5ace0000
 
 /* The structs are mirrored in src/sinks.rs. */
 struct arrivals {
@@ -87,6 +89,12 @@ static __always_inline bool is_translated6(const struct ipv6hdr *ip, const struc
 	return a[0] == b[0] && a[1] == b[1] && (!expected->is_wan || (a[2] == b[2] && a[3] == b[3]));
 }
 
+/* The agent sends these when a link's flows get no replies, as while only one direction is timed. */
+static __always_inline bool is_probe(const struct tcphdr *tcp)
+{
+	return tcp->syn && tcp->source == bpf_htons(PROBE_PORT) && bpf_ntohl(tcp->seq) >> 16 == PROBE_ISN >> 16;
+}
+
 SEC("xdp")
 int sink(struct xdp_md *ctx)
 {
@@ -120,6 +128,8 @@ int sink(struct xdp_md *ctx)
 	/* A DNS message is no shorter than a TCP header. */
 	if (!translated || (void *)(tcp + 1) > end) {
 		count->untranslated++;
+	} else if (protocol == IPPROTO_TCP && is_probe(tcp)) {
+		return XDP_DROP;
 	} else if (protocol == IPPROTO_UDP || !tcp->rst) {
 		count->translated++;
 	} else if (!expected->is_wan) {
