@@ -209,9 +209,10 @@ impl Delays {
         has_changed
     }
 
-    /// Its least RTT, and its latest number of hops.
-    pub fn sighting(&self, remote: Address, slot: usize, source: Source) -> Option<Sighting> {
-        self.hosts.peek(&remote)?.paths[slot].sighting(source)
+    /// Gives the host's least RTT and its latest number of hops, by slot.
+    pub fn sightings(&self, remote: Address) -> impl Fn(usize, Source) -> Option<Sighting> + Copy {
+        let host = self.hosts.peek(&remote);
+        move |slot, source| host?.paths[slot].sighting(source)
     }
 
     pub fn least_hops(&self, family: Family, slot: usize) -> Option<u8> {

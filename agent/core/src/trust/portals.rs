@@ -103,9 +103,10 @@ fn sign(delivery: &Delivery, delays: &Delays) -> Sign {
 
 /// The two hosts' handshakes are equally quick on this link, and on another are slower and far apart.
 fn is_flat(first: &Delivery, second: &Delivery, delays: &Delays) -> bool {
+    let hosts = [first, second].map(|delivery| delays.sightings(delivery.host));
     let rtts = |slot| {
-        let rtt = |host| delays.sighting(host, slot, Source::Handshake)?.rtt;
-        rtt(first.host).zip(rtt(second.host))
+        let [one, other] = hosts.map(|sighting| sighting(slot, Source::Handshake)?.rtt);
+        one.zip(other)
     };
     let Some((a, b)) = rtts(first.slot) else {
         return false;
@@ -117,27 +118,23 @@ fn is_flat(first: &Delivery, second: &Delivery, delays: &Delays) -> bool {
 }
 
 impl Record {
-    /// The suspects that count, and whether they all have strong signs.
-    fn evidence(&self, delays: &Delays) -> (Vec<&Delivery>, bool) {
-        let others = |own: &Delivery| {
-            let own: *const Delivery = own;
-            self.suspects
-                .iter()
-                .filter(move |other| !std::ptr::eq(*other, own))
+    /// Whether one of the suspects is evidence.
+    fn counts(&self, own: &Delivery, delays: &Delays) -> bool {
+        let others = || (self.suspects.iter()).filter(|other| !std::ptr::eq(*other, own));
+        let is_near = || match sign(own, delays) {
+            Sign::Vouched => false,
+            Sign::Unknown => others().any(|other| is_flat(own, other, delays)),
+            Sign::Weak | Sign::Strong => true,
         };
-        let counts = |own: &&Delivery| {
-            let is_near = match sign(own, delays) {
-                Sign::Vouched => false,
-                Sign::Unknown => others(own).any(|other| is_flat(own, other, delays)),
-                Sign::Weak | Sign::Strong => true,
-            };
-            let is_canned = own.received.page().is_none()
-                || others(own).any(|other| other.received.is_like(own.received));
-            own.received == Received::Nothing || is_near && is_canned
-        };
-        let evidence: Vec<_> = self.suspects.iter().filter(counts).collect();
-        let is_strong = evidence.iter().all(|one| sign(one, delays) == Sign::Strong);
-        (evidence, is_strong)
+        let is_canned = own.received.page().is_none()
+            || others().any(|other| other.received.is_like(own.received));
+        own.received == Received::Nothing || is_canned && is_near()
+    }
+
+    fn evidence(&self, delays: &Delays) -> Vec<&Delivery> {
+        (self.suspects.iter())
+            .filter(|one| self.counts(one, delays))
+            .collect()
     }
 
     fn has_several_pages(&self) -> bool {
@@ -261,11 +258,7 @@ impl Portals {
             record.suspects.truncate(TO_DOUBT_A_RELAY - 1);
             record.suspects.push_front(*delivery);
         }
-        let counts = record
-            .evidence(delays)
-            .0
-            .first()
-            .is_some_and(|latest| std::ptr::eq(*latest, &record.suspects[0]));
+        let counts = (record.suspects.front()).is_some_and(|latest| record.counts(latest, delays));
         // One without a sign may yet show, beside the next, that the link is equally quick to all.
         let is_plain = !is_good && !counts && sign == Sign::Unknown;
         if is_good || is_plain || record.has_several_pages() {
@@ -290,7 +283,8 @@ impl Portals {
 
     fn judge(&mut self, now: Instant, latest: &Delivery, delays: &Delays) {
         let record = &mut self.records[latest.slot];
-        let (evidence, is_strong) = record.evidence(delays);
+        let evidence = record.evidence(delays);
+        let is_strong = evidence.iter().all(|one| sign(one, delays) == Sign::Strong);
         let is_empty = evidence
             .iter()
             .take(TO_DOUBT)
@@ -366,7 +360,7 @@ impl Portals {
         self.excused
             .push_back((delivery.host, delivery.received, now));
         record.suspects.retain(|old| old.host != delivery.host);
-        if record.evidence(delays).0.len() < TO_DOUBT {
+        if record.evidence(delays).len() < TO_DOUBT {
             record.restore(now);
         }
     }

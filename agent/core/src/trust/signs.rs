@@ -27,14 +27,13 @@ pub fn of(
     elsewhere: &[Sighting],
 ) -> Sign {
     let is_nearer = |hops: u8| seen.hops <= ACCESS_HOPS && seen.hops < hops;
+    let sighting = delays.sightings(host);
     let others = (0..MAX_LINKS)
         .filter(|other| *other != slot)
-        .flat_map(|other| {
-            [Source::Handshake, Source::Ping].map(|source| delays.sighting(host, other, source))
-        });
+        .flat_map(|other| [Source::Handshake, Source::Ping].map(|source| sighting(other, source)));
     let others = others.flatten().chain(elsewhere.iter().copied());
     let nearest_elsewhere = others.map(|other| other.hops).min();
-    let ping = delays.sighting(host, slot, Source::Ping);
+    let ping = sighting(slot, Source::Ping);
     match ping {
         Some(ping) if is_nearer(ping.hops) => return Sign::Strong,
         // The ping may have stood in a queue.
