@@ -126,8 +126,10 @@ type Progress = [u32; 2];
 /// with the flow's first bytes, so it is in the window however often a script is played.
 pub fn script(flows: &[Flow], steps: &[Step], abreast: usize) -> Vec<Frame> {
     let mut frames = Vec::with_capacity(flows.len() * steps.len());
+    // This follows a reply. A client that never acknowledged one would make synrace doubt the link.
+    let has_had_reply = steps == [(Sender::Client, Message::Data)];
     for flows in flows.chunks(abreast) {
-        let mut progress = Progress::default();
+        let mut progress = [0, u32::from(has_had_reply) * PAYLOAD.len() as u32];
         for &step @ (sender, message) in steps {
             frames.extend(flows.iter().map(|flow| flow.frame(step, progress)));
             progress[usize::from(sender != Sender::Client)] += match message {
