@@ -156,7 +156,7 @@ impl Failover {
     pub fn pin(&mut self, now: Instant, flow: FlowKey, hub: usize) {
         match (flow.protocol, hub) {
             _ if self.hubs.len() == 1 => {}
-            (TCP, 0) => drop(self.connections.pop(&flow)),
+            (TCP, 0) => drop((self.connections.pop(&flow), self.closing.pop(&flow))),
             (TCP, _) => drop(self.connections.put(flow, hub)),
             _ => drop(self.datagrams.put(flow, (hub, now))),
         }
@@ -268,6 +268,17 @@ mod tests {
         assert_eq!([site.call(1), site.segment(1, ACK)], [0, 0]);
         site.run(30, [false, true]);
         assert_eq!([site.call(1), site.segment(1, ACK)], [1, 1]);
+    }
+
+    #[test]
+    fn a_caller_that_returns_by_the_first_hub_is_answered_there() {
+        let mut site = Site::new();
+        site.run(50, [true, true]);
+        site.run(10, [false, true]);
+        site.churn(1..2);
+        let flow = *site.failover.closing.peek_mru().unwrap().0;
+        site.failover.pin(site.now, flow, 0);
+        assert_eq!(site.segment(1, SYN | ACK), 0);
     }
 
     #[test]
