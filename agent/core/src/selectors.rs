@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use synrace_common::{Family, Mark};
 use synrace_net::{ICMP, ICMPV6, TCP, UDP};
 
-use crate::config::{Rule, Via};
+use crate::config::{Fallback, Rule, Via};
 use crate::selection::Field;
 
 /// The kernel tries them one by one.
@@ -136,15 +136,32 @@ impl Spelling {
     }
 }
 
-/// For `ip rule`s, of which the first to match applies.
-pub fn for_bypassing(rules: &[Rule], interfaces: &[&str]) -> Spelling {
+/// For `ip rule`s, of which the first to match applies. The `hosts` bypass too, unless a rule confines them.
+pub fn for_bypassing(rules: &[Rule], interfaces: &[&str], hosts: &[IpNet]) -> Spelling {
     let known =
         (rules.iter().enumerate()).filter(|(index, rule)| rule.concerns_routing(&rules[*index..]));
     let each: Vec<_> = known
         .map(|(_, rule)| Spelling::of(rule, interfaces).exactly())
         .collect();
     let has_all = each.iter().all(Option::is_some);
-    let all = each.into_iter().flatten().flatten().collect();
+    let confined = (rules.iter())
+        .filter(|rule| !hosts.is_empty() && rule.fallback == Fallback::Drop)
+        .flat_map(|rule| Spelling::of(rule, interfaces).selectors)
+        .map(|selector| Selector {
+            dscp: None,
+            ..selector
+        });
+    let hosts = hosts.iter().map(|&net| Selector {
+        source: Some(net),
+        ..Selector::of_all(Family::of(net.addr()), true)
+    });
+    let all = each
+        .into_iter()
+        .flatten()
+        .flatten()
+        .chain(confined)
+        .chain(hosts)
+        .collect();
     let selectors = [0, 1].into_iter().fold(all, without_unnamable_ports);
     Spelling {
         is_exact: has_all && selectors.len() <= MOST_IP_RULES,
@@ -212,7 +229,7 @@ mod tests {
             .map(|keys| format!("[[rule]]\nsource = '192.0.2.1'\n{keys}\n"))
             .collect();
         let mut all =
-            for_bypassing(&Config::parse(&text).unwrap().rule, &["lo", "a", "b"]).selectors;
+            for_bypassing(&Config::parse(&text).unwrap().rule, &["lo", "a", "b"], &[]).selectors;
         all.retain(|selector| selector.family == Family::V4);
         all
     }

@@ -95,7 +95,7 @@ impl Sources {
             let (_, is_deprecated, is_local, ..) = flaws(address);
             // A static IPv4 address beside the best is for a server, or for reaching the modem.
             let is_for_all =
-                address.lease_age.is_some() || address.ip().is_ipv6() && !address.is_secondary;
+                address.lease_age.is_some() || address.ip().is_ipv6() && address.ifindex == ifindex;
             is_for_all && !is_deprecated && !is_local && !is_temporary(address)
                 || address.lease_age.is_some()
                     && best.is_some_and(|best| flaws(best) == flaws(address))

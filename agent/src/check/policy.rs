@@ -29,7 +29,7 @@ fn overriding_route(router: Router, family: Family) -> Option<Finding> {
         .ask(&mut Netlink::route().ok()?)
         .ok()?;
     let exit = (router.network.interfaces.iter()).find(|one| one.index == route.ifindex)?;
-    (route.table == MAIN_TABLE && (1..=3).contains(&route.prefix.prefix_len())).then(|| {
+    (route.table == MAIN_TABLE && (1..=4).contains(&route.prefix.prefix_len())).then(|| {
         Severity::Warning.says(format!(
             "the route to {} by {} overrides the default route, so that traffic is not raced and does not \
              fail over; if a VPN has added it, put the VPN's default route in a table of its own, behind an `ip rule`",

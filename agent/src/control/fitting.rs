@@ -1,20 +1,23 @@
 //! What synrace adds so that the firewall's own rules go on working, and only while it has them.
 
 use anyhow::Result;
+use ipnet::IpNet;
 use synrace_core::links::Link;
 use synrace_core::snapshot::Verdicts;
 use synrace_linux::cure::{OrCure, UNSUPPORTED};
 use synrace_linux::nftables::Table;
-use synrace_linux::ruleset::{self, Rule};
+use synrace_linux::ruleset::{self, Chain, Rule};
 use synrace_net::Network;
 
 use crate::install;
+use crate::install::early_drops;
 use crate::install::helpers::Helpers;
 use crate::install::reverse_path::{self, Check, Checks};
 
 pub struct Fitting {
     knows_the_firewall: bool,
     strict_checks: Vec<(Check, Rule)>,
+    early_drops: Vec<Chain>,
     assigns_helpers: bool,
     marks: Table,
     helpers: Helpers,
@@ -25,6 +28,7 @@ impl Default for Fitting {
         Self {
             knows_the_firewall: false,
             strict_checks: Vec::new(),
+            early_drops: Vec::new(),
             assigns_helpers: false,
             marks: Table::named(reverse_path::NAME),
             helpers: Helpers::default(),
@@ -45,12 +49,22 @@ impl Fitting {
         // Legacy iptables assigns helpers in this table, which cannot be read.
         self.assigns_helpers = rules.any(|rule| rule.assigns_helper)
             || ruleset::legacy_tables().iter().any(|name| name == "raw");
+        self.early_drops = early_drops::among(ruleset.chains);
         self.knows_the_firewall = true;
         Ok(())
     }
 
     pub fn checks(&self, links: &[Link], network: &Network) -> Checks {
         Checks::new(&self.strict_checks, links, network)
+    }
+
+    /// Those whose replies the firewall would drop, if synrace translated them.
+    pub fn guarded_hosts(&self, links: &[Link], network: &Network) -> Vec<IpNet> {
+        let rules = (self.early_drops.iter())
+            .flat_map(|chain| chain.rules.iter().map(move |rule| (chain, rule)));
+        rules
+            .filter_map(|(chain, rule)| early_drops::hosts(chain, rule, links, network))
+            .collect()
     }
 
     pub fn ensure_marks(&mut self, checks: &Checks, network: &Network) -> Result<()> {

@@ -353,7 +353,8 @@ impl Router {
             .iter()
             .map(|one| one.name.as_str())
             .collect();
-        let bypassing = selectors::for_bypassing(&config.rule, &interfaces);
+        let guarded = self.fitting.guarded_hosts(links, network);
+        let bypassing = selectors::for_bypassing(&config.rule, &interfaces, &guarded);
         if !bypassing.is_exact {
             warn!(
                 "with this many interfaces, `not_lan` takes too many `ip rule`s, so some `bypass` rules do not apply; list the LANs with `lan`"

@@ -2,6 +2,7 @@
 //! starting, adopting and repairing are the same thing.
 
 pub mod bond_devices;
+pub mod early_drops;
 pub mod helpers;
 pub mod ip_rules;
 pub mod nat_table;

@@ -55,7 +55,7 @@ impl Config {
             );
         }
         ensure!(
-            selectors::for_bypassing(&self.rule, &["lo"]).is_exact,
+            selectors::for_bypassing(&self.rule, &["lo"], &[]).is_exact,
             "the `bypass` rules would take more than {} `ip rule`s, as a negated port takes one for each protocol; \
              give those rules a `protocol`",
             with_commas(MOST_IP_RULES)

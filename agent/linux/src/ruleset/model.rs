@@ -4,7 +4,7 @@ use std::ops::{Bound, RangeBounds};
 use ipnet::IpNet;
 use synrace_net::Family;
 
-use super::steps::{Step, Verdict};
+use super::steps::{ESTABLISHED, NEW, Step, Subject, Verdict};
 
 #[derive(Debug, Default)]
 pub struct Ruleset {
@@ -146,7 +146,18 @@ impl Chain {
 
 impl Rule {
     pub fn is_only_for_later_packets(&self) -> bool {
-        self.steps.iter().any(Step::stops_new)
+        self.steps.iter().any(|step| step.stops(NEW))
+    }
+
+    /// It asks for another state, or for a service's port.
+    pub fn passes_replies_by(&self) -> bool {
+        let tests_port = |step: &Step| {
+            matches!(step, Step::Test(test) if !test.is_inverted
+            && test.operands.iter().any(|(_, operand)| operand.subject == Subject::Transport(2)))
+        };
+        self.steps
+            .iter()
+            .any(|step| step.stops(ESTABLISHED) || tests_port(step))
     }
 
     /// Whether it picks packets by their destination, and may pick those to a LAN's `host`.

@@ -25,7 +25,7 @@ use crate::install::{nat_table, reverse_path};
 struct Reach {
     hook: Hook,
     is_nat: bool,
-    /// Under `masquerade`, replies have not been translated yet.
+    /// Replies get here, and under `masquerade` would not have been translated yet.
     is_early: bool,
     /// Something on the way has asked which interface the packet came in on.
     is_by_entrance: bool,
@@ -188,6 +188,7 @@ impl<'a> Walk<'a> {
                 entrances: reach.entrances & passing(&rule.entrances),
                 exits: possible & passing(&rule.exits),
                 traffic,
+                is_early: reach.is_early && !rule.passes_replies_by(),
                 is_by_entrance: reach.is_by_entrance || !rule.entrances.is_empty(),
                 ..reach
             };
@@ -200,7 +201,15 @@ impl<'a> Walk<'a> {
             let is_alike =
                 (self.each(matched.exits)).all(|link| treatment(rule, link).is_none_or(is_for_all));
             let place = chain.place_of(rule);
-            if let Some(finding) = self.judge(&place, rule, matched, possible, is_alike) {
+            let meets_replies =
+                matched.is_early && matched.is_by_entrance && !matched.entrances.is_empty();
+            let early = meets_replies
+                .then(|| early::judge(self.router, chain, rule))
+                .flatten();
+            if let Some(finding) = self
+                .judge(&place, rule, matched, possible, is_alike)
+                .or(early)
+            {
                 self.findings.entry((index, rule.handle)).or_insert(finding);
             }
             for target in &rule.jumps {
@@ -208,6 +217,9 @@ impl<'a> Walk<'a> {
                     self.follow(target, matched);
                 }
             }
+            reach.is_early &= rule.action != Action::Accept
+                || !rule.is_only_for_later_packets()
+                || rule.passes_replies_by();
             let is_final = matches!(rule.action, Action::Accept | Action::Refuse);
             let on_nothing_else = Traffic {
                 family: chain.family,
@@ -245,13 +257,6 @@ impl<'a> Walk<'a> {
                 "{place} is a strict reverse-path check without the mark, which drops IPv6 replies \
                  on all links but one; write it as `fib saddr . mark . iif oif`, in a prerouting chain"
             )));
-        }
-        if matched.is_early
-            && matched.is_by_entrance
-            && !matched.entrances.is_empty()
-            && let Some(finding) = early::judge(self.router, place, rule)
-        {
-            return Some(finding);
         }
         if rule.assigns_helper {
             return helpers::in_the_bond(self.router, place, matched.traffic);

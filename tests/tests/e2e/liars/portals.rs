@@ -81,7 +81,7 @@ fn so_does_one_that_serves_a_whole_page() {
 }
 
 #[test]
-fn so_does_one_that_keeps_its_connections_open() {
+fn so_does_one_whose_clients_keep_their_connections_open() {
     let lab = quick_and_slow();
     lab.wan(1).set_proxy(Some(Proxy::WholePage));
     let agent = lab.start_agent("");

@@ -10,7 +10,7 @@ pub use nftables::{CONTENT, decode};
 /// The bits of `ct state`.
 pub const INVALID: u32 = 1;
 pub const ESTABLISHED: u32 = 2;
-const NEW: u32 = 8;
+pub const NEW: u32 = 8;
 pub const UNTRACKED: u32 = 64;
 
 #[derive(Clone, Debug)]
@@ -163,8 +163,8 @@ impl Test {
 }
 
 impl Step {
-    /// Whether it is a test of `ct state` that a connection's first packet fails.
-    pub(super) fn stops_new(&self) -> bool {
+    /// Whether it is a test of `ct state` that a packet in this state fails.
+    pub(super) fn stops(&self, state: u32) -> bool {
         let Self::Test(Test {
             operands,
             keys: Keys::Listed(ranges),
@@ -187,7 +187,7 @@ impl Step {
         else {
             return false;
         };
-        let value = aligned(&NEW.to_ne_bytes(), 0) & mask ^ xor;
+        let value = aligned(&state.to_ne_bytes(), 0) & mask ^ xor;
         let holds = |range: &KeyRange| {
             (aligned(&range.first, 0)..=aligned(&range.last, 0xff)).contains(&value)
         };

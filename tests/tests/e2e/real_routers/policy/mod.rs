@@ -1,3 +1,4 @@
+mod early_drops;
 mod helpers;
 mod ip_rules;
 mod reverse_path;

@@ -8,13 +8,13 @@ use synrace_lab::{BOND_ALL, BY_HUB, Family, Host, Lab, Link, Site, wait_until};
 use crate::snapshot::Snapshot;
 
 const WITH_MARK: &str = "fib saddr . mark . iif oif missing drop";
-const TAKING_TURNS: &str = "algorithm = 'round-robin'\naffinity = 'flow'\n";
+pub const TAKING_TURNS: &str = "algorithm = 'round-robin'\naffinity = 'flow'\n";
 
-fn site() -> Site {
+pub fn site() -> Site {
     Site::with_links([Link::veth(), Link::veth()]).usual_firewall()
 }
 
-fn load(lab: &Lab, hook: &str, rule: &str) {
+pub fn load(lab: &Lab, hook: &str, rule: &str) {
     lab.router.nft(&format!(
         "table inet strict\ndelete table inet strict\ntable inet strict {{
             chain entry {{ type filter hook {hook}; jump test; }}
@@ -25,7 +25,7 @@ fn load(lab: &Lab, hook: &str, rule: &str) {
 
 /// Dials give up soon, since the agent may not have followed the firewall yet.
 #[track_caller]
-fn await_replies_on_both_links(lab: &Lab, families: &[Family]) {
+pub fn await_replies_on_both_links(lab: &Lab, families: &[Family]) {
     for (host, family) in families
         .iter()
         .flat_map(|f| [(lab.client(), *f), (&lab.router, *f)])
@@ -157,52 +157,4 @@ fn in_ipv4_a_check_passes_even_if_the_users_rules_overwrite_the_mark() {
     load(&lab, "prerouting priority filter + 10", &rule);
     let _agent = lab.start_agent_with_config(TAKING_TURNS);
     await_replies_on_both_links(&lab, &[Family::V4]);
-}
-
-#[test]
-fn check_names_the_early_rules_that_would_drop_replies_and_its_cure_works() {
-    let lab = site().build();
-    let is_named = || (lab.router.synrace("check").stdout).contains("by their destination");
-    let lan = ipnet::IpNet::new(addresses::client(Family::V4, 0), 16)
-        .unwrap()
-        .trunc();
-    let (raw, to_lan) = (
-        "prerouting priority raw",
-        format!("iifname \"wan*\" ip daddr {lan}"),
-    );
-    for (hook, rule, expected) in [
-        (raw, &*to_lan, true),
-        (raw, "iifname \"wan1\" fib daddr type != local", true),
-        (
-            raw,
-            "iifname \"wan1\" fib daddr . iif type != { local, broadcast }",
-            true,
-        ),
-        (
-            "ingress device wan2 priority 0",
-            "ip daddr != 203.0.113.1",
-            true,
-        ),
-        (
-            "ingress device lan priority 0",
-            "ip daddr != 203.0.113.1",
-            false,
-        ),
-        (raw, "iifname \"wan1\" ip daddr 224.0.0.0/4", false),
-        (raw, "iifname \"wan1\" fib daddr type broadcast", false),
-    ] {
-        load(&lab, hook, &format!("{rule} drop"));
-        assert_eq!(is_named(), expected, "{hook}: {rule}");
-    }
-    load(
-        &lab,
-        "prerouting priority mangle",
-        &format!("{to_lan} ct state new drop"),
-    );
-    assert!(!is_named());
-    let _agent = lab.start_agent_with_config(TAKING_TURNS);
-    await_replies_on_both_links(&lab, &[Family::V4]);
-    let rule = "-t raw -A PREROUTING -i wan1 -m addrtype ! --dst-type LOCAL -j DROP";
-    lab.router.run(&format!("iptables-nft {rule}"));
-    assert!(is_named());
 }
