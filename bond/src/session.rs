@@ -14,7 +14,7 @@ use crate::packet::FlowKey;
 use crate::queue::{Queues, STALE};
 use crate::reassembly::Reassembly;
 use crate::reorder::Reorder;
-use crate::schedule::{Context, FlowId, Path, Schedule, Scheduler};
+use crate::schedule::{Context, FlowId, Path, Schedule, Scheduler, stripe};
 use crate::settings::MAX_STREAMS;
 use crate::streams::Streams;
 use crate::transport::{Subtunnel, Unacked};
@@ -152,7 +152,8 @@ impl Session {
         if active.is_over_limit {
             return None;
         }
-        while let Some(path) = active.fastest(|path| path.free_slots() > 0)
+        while let Some((_, next)) = self.reinjected.front()
+            && let Some(path) = active.for_repeating(next)
             && let Some((_, frame)) = self.reinjected.pop_front()
         {
             active.push(path, frame, false);
@@ -187,6 +188,14 @@ impl ActivePaths<'_> {
     fn fastest(&self, is_eligible: impl Fn(&Path) -> bool) -> Option<usize> {
         let fit = (0..self.paths.len()).filter(|path| is_eligible(&self.paths[*path]));
         fit.min_by_key(|path| self.paths[*path].srtt)
+    }
+
+    fn for_repeating(&self, frame: &Frame) -> Option<usize> {
+        if frame.is_striped() {
+            stripe::earliest(&self.paths)
+        } else {
+            self.fastest(|path| path.free_slots() > 0)
+        }
     }
 
     fn push(&mut self, path: usize, frame: Frame, is_urgent: bool) {

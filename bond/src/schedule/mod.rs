@@ -8,7 +8,7 @@ mod boost;
 mod context;
 mod fair_queue;
 mod selectors;
-mod stripe;
+pub mod stripe;
 
 use std::time::Instant;
 

@@ -40,7 +40,7 @@ impl Striping {
 }
 
 /// Of the paths with a free slot, the one on which a packet should arrive first.
-fn earliest(paths: &[Path]) -> Option<usize> {
+pub fn earliest(paths: &[Path]) -> Option<usize> {
     let quickest = paths.iter().map(|path| path.srtt).min()?;
     let arrival = |index: &usize| {
         paths[*index].srtt.as_secs_f64() / 2.0 + paths[*index].queued as f64 / paths[*index].rate()

@@ -214,6 +214,16 @@ fn stripe_fills_both_links_with_one_flow_in_order_and_a_thin_one_does_not_wait_f
 }
 
 #[test]
+fn a_striped_flow_never_waits_for_a_satellite_link() {
+    let lossy = Wan {
+        loss: 0.01,
+        ..wan(6, 20)
+    };
+    let flows = overload(Scheduler::Stripe, Down, &[lossy, wan(6, 700)], &[8.0]);
+    assert!(flows[0].longest_gap < ms(200), "{:?}", flows[0].longest_gap);
+}
+
+#[test]
 fn a_striped_flow_keeps_its_order_and_every_packet_when_a_link_dies() {
     let mut sim = Simulation::new(Scheduler::Stripe, &[wan(6, 20), wan(6, 60)], 1);
     let flow = &sim.offer(Down, &[7.0], ms(4000), |sim, time| {

@@ -141,7 +141,7 @@ fn two_routers_with_the_same_addresses_and_ports_are_kept_apart() {
 }
 
 #[test]
-fn stripe_spreads_one_connection_over_both_links_and_keeps_it_in_order() {
+fn stripe_spreads_one_connection_over_both_links() {
     let lab = two_narrow_links().build();
     let (hub, agent) = bond(&lab, "scheduler = 'stripe'");
     assert_eq!(
