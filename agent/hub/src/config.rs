@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+use itertools::Itertools;
 use serde::Deserialize;
 use synrace_bond::{HubSettings, MAX_PEERS, MAX_PORT_RANGES, PeerPolicy, PrivateKey, PublicKey};
 use synrace_core::config::Ports;
@@ -16,10 +17,14 @@ const MAX_NAME_BYTES: usize = 64;
 const DEFAULT_MAX_FLOWS: usize = 50_000;
 /// In bits a second. Under this, acknowledgements and keepalives would not fit.
 const LEAST_RATE: u64 = 100_000;
+/// Servers seldom listen on ports from here up.
+const FIRST_MASQUERADE_PORT: u32 = 32_768;
+const LEAST_MASQUERADE_PORTS: usize = 1024;
 
 pub struct Config {
     pub settings: HubSettings,
     pub peers: Vec<Peer>,
+    pub masquerade_ports: RangeInclusive<u16>,
     pub metrics: Option<SocketAddr>,
     pub key_file: PathBuf,
 }
@@ -88,6 +93,7 @@ impl File {
         let Self { hub, metrics } = self;
         hub.validate(key.public())?;
         Ok(Config {
+            masquerade_ports: hub.masquerade_ports()?,
             settings: HubSettings {
                 listen: hub.listen,
                 key,
@@ -101,6 +107,28 @@ impl File {
 }
 
 impl Section {
+    /// The longest run of high ports that nobody listens on. The kernel keeps a source port if it can, so a peer
+    /// that sent from SSH's port, the hub's or another peer's would be handed what its destination sends there.
+    fn masquerade_ports(&self) -> Result<RangeInclusive<u16>> {
+        let listen = self.listen.port();
+        let forwarded = self.peer.iter().flat_map(|peer| &peer.ports);
+        let taken = (forwarded.map(|ports| (*ports.0.start(), *ports.0.end())))
+            .chain([(listen, listen)])
+            .map(|(first, last)| u32::from(first)..u32::from(last) + 1)
+            .sorted_by_key(|ports| ports.start);
+        let (mut free_from, mut longest) = (FIRST_MASQUERADE_PORT, 0..0);
+        for ports in taken.chain(std::iter::once(1 << 16..1 << 16)) {
+            longest = std::cmp::max_by_key(longest, free_from..ports.start, |run| run.len());
+            free_from = free_from.max(ports.end);
+        }
+        ensure!(
+            longest.len() >= LEAST_MASQUERADE_PORTS,
+            "the peers' `ports` leave too few for outgoing traffic; keep {LEAST_MASQUERADE_PORTS} ports in a row \
+             free, from {FIRST_MASQUERADE_PORT} up"
+        );
+        Ok(longest.start as u16..=(longest.end - 1) as u16)
+    }
+
     fn validate(&self, own_key: PublicKey) -> Result<()> {
         ensure!(
             self.listen.port() != 0,

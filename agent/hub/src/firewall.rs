@@ -2,7 +2,6 @@
 //! replies and the callers of their ports may come back.
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::ops::RangeInclusive;
 
 use ipnet::{IpNet, Ipv4Net};
 use itertools::iproduct;
@@ -25,16 +24,6 @@ const DNAT_PRIORITY: i32 = -90;
 
 /// IPv4 would forward these, and a cloud's metadata service is among them.
 const LINK_LOCAL: IpNet = IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16));
-
-/// The kernel keeps a source port if it can. A peer that sent from the hub's own port, or from
-/// SSH's, would then be handed what its destination sends to that port.
-fn masquerade_ports(listen: u16) -> RangeInclusive<u16> {
-    match listen {
-        ..32_768 => 32_768..=u16::MAX,
-        32_768..49_152 => listen + 1..=u16::MAX,
-        49_152.. => 32_768..=listen - 1,
-    }
-}
 
 fn target_of(config: &Config, peer: &Peer, family: Family) -> IpAddr {
     forward_address(
@@ -113,11 +102,11 @@ pub fn chains(config: &Config, openings: &[Opening]) -> Vec<Chain> {
         through.drop("not_a_router")
     }));
 
-    let ports = masquerade_ports(settings.listen.port());
+    let ports = &config.masquerade_ports;
     let mut translations = Vec::new();
     for family in Family::ALL {
         for protocol in [TCP, UDP] {
-            translations.push(outbound(family).protocol(protocol).masquerade_to(&ports));
+            translations.push(outbound(family).protocol(protocol).masquerade_to(ports));
         }
         translations.push(outbound(family).masquerade());
     }

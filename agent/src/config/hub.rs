@@ -81,6 +81,20 @@ mod tests {
     }
 
     #[test]
+    fn outgoing_traffic_gets_the_longest_run_of_high_ports_that_nobody_listens_on() {
+        for (listen, ports, free) in [
+            (":7443", "[8443]", 32_768..=65_535),
+            (":40000", "[]", 40_001..=65_535),
+            (":65535", "[]", 32_768..=65_534),
+            (":7443", "[51820]", 32_768..=51_819),
+            (":60000", "['10000-50000', 20000]", 50_001..=59_999),
+        ] {
+            let config = load(|text| format!("{}ports = {ports}", text.replace(":7443", listen)));
+            assert_eq!(config.unwrap().0.masquerade_ports, free);
+        }
+    }
+
+    #[test]
     fn each_mistake_is_named() {
         let twice = PEER.repeat(2);
         for (old, new, complaint) in [
@@ -103,6 +117,11 @@ mod tests {
                 "public_key",
                 "ports = '7000-8000'\npublic_key",
                 "port 7443 is the hub's own",
+            ),
+            (
+                "public_key",
+                "ports = '8000-65000'\npublic_key",
+                "too few for outgoing traffic",
             ),
             ("public_key", "ports = [0]\npublic_key", "line 6: port is"),
             (

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::policy::PeerPolicy;
 use crate::bucket::Bucket;
-use crate::packet::{FIN, FlowKey, Header, RST, TCP};
+use crate::packet::{FIN, FlowKey, Header, RST, SYN, TCP};
 
 /// These follow conntrack, which in a full table gives up closed and unanswered connections early.
 const BRIEF: Duration = Duration::from_secs(30);
@@ -40,7 +40,10 @@ impl Flow {
         let ends = header
             .tcp_flags(packet)
             .is_some_and(|flags| flags & (FIN | RST) != 0);
-        self.is_closing = (self.is_closing || ends) && !header.is_syn(packet);
+        if self.is_closing && header.is_syn(packet) {
+            (self.is_closing, self.is_answered) = (false, false);
+        }
+        self.is_closing |= ends;
         self.expires = now
             + match header.flow.protocol {
                 TCP if self.is_closing => CLOSED,
@@ -110,7 +113,10 @@ impl Limits {
             self.has_room(now, streams),
             self.flows[1].len() < self.max_flows,
         ][table];
-        if has_room {
+        // Anyone can send a SYN, so a caller counts only once the host has accepted its connection.
+        let is_unaccepted = key.source.is_unspecified()
+            && (header.tcp_flags(packet)).is_some_and(|flags| flags & (SYN | RST) != 0);
+        if has_room && !is_unaccepted {
             let flow = Flow {
                 began: now,
                 expires: now,

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use serde_json::Value;
 use synrace_lab::{Family, Host, Hub, Lab, Wan, addresses, ms, wait_until};
 
-use super::sites::{MODES, PROXY, TUNNEL, site, two_narrow_links, two_veths};
+use super::sites::{MODES, ONLY_BOND, PROXY, TUNNEL, site, two_narrow_links, two_veths};
 use crate::traffic::sites::side_by_side;
 use crate::traffic::sockets::*;
 
@@ -234,4 +234,50 @@ fn both_ends_must_agree_and_the_routers_firewall_has_the_last_word() {
     assert!(!gets_in(8002));
     // It has called this port before it was given.
     wait_until("the new port to be open", || gets_in(8003));
+}
+
+#[test]
+fn only_callers_who_finish_their_handshake_use_up_the_allowance() {
+    let lab = two_veths().build();
+    lab.router.nft(OPEN_FIREWALL);
+    let hub = Hub::start(lab.hub(), grant(&lab, "8443\nmax_flows = 3"));
+    let _agent = lab.start_bonded_agent(&forwards(&[8443]), "");
+    let (public, caller) = (
+        SocketAddr::new(addresses::hub(Family::V4), 8443),
+        addresses::server(Family::V4),
+    );
+    let listener = listen(lab.client(), host(Family::V4));
+    lab.server.nft(
+        "table inet deaf { chain input { type filter hook input priority 0; tcp dport 2000-2003 drop; }; }",
+    );
+    let gets_in = |port| {
+        let socket = tcp(&lab.server, (caller, port));
+        socket.connect_timeout(&public.into(), ms(200)).is_ok()
+    };
+    assert!(!(2000..=2003).any(gets_in));
+
+    let connections = [3000, 3001, 3002].map(|port| {
+        let (connection, _) = join(tcp(&lab.server, (caller, port)), public, &listener);
+        connection.exchange(100);
+        connection
+    });
+    assert!(!gets_in(3003));
+    wait_until("the refusal to be counted", || {
+        hub.peer(1).drops["flow_limit"] > 0
+    });
+    connections.iter().for_each(|one| one.exchange(100));
+}
+
+#[test]
+fn no_host_leaves_the_hub_from_a_forwarded_port() {
+    let lab = two_veths().build();
+    let _hub = Hub::start(lab.hub(), grant(&lab, "51820"));
+    let _agent = lab.start_bonded_agent("", ONLY_BOND);
+    for family in Family::BOTH {
+        let call = Call::to(
+            udp(lab.client(), (family.any(), 51820)),
+            udp(&lab.server, (addresses::server(family), 5000)),
+        );
+        assert_ne!(call.seen_as.port(), 51820);
+    }
 }
