@@ -2,8 +2,9 @@
 
 use std::thread;
 
+use synrace_lab::agent::{STATE_DIR, binary};
 use synrace_lab::{
-    BOND_ALL, BY_HUB, Family, Link, Site, assert_in_time, ms, retry_missed_deadline,
+    BOND_ALL, BY_HUB, Family, Link, Process, Site, assert_in_time, ms, retry_missed_deadline,
 };
 
 #[test]
@@ -14,17 +15,17 @@ fn bonded_traffic_stays_in_the_bond_through_a_reload_to_the_largest_table() {
             .build();
         let (_hub, agent) = (lab.start_hub(), lab.start_bonded_agent("", BOND_ALL));
         lab.write_config(&lab.bond_config("", &format!("max_flows = 16_000_000\n{BOND_ALL}")));
-        thread::scope(|scope| {
-            let reload = scope.spawn(|| lab.router.synrace("reload"));
-            while !reload.is_finished() {
-                let links = Family::BOTH.map(|family| lab.connect(family).wan);
-                assert_in_time(
-                    links == [BY_HUB; 2],
-                    "the heartbeat that keeps new flows in the bond",
-                );
-                thread::sleep(ms(50));
-            }
-        });
+        // It may outlast the lab's patience, and has a time limit of its own.
+        let mut reload = Process::start(lab.router.command(binary()).args(STATE_DIR).arg("reload"));
+        while reload.is_running() {
+            let links = Family::BOTH.map(|family| lab.connect(family).wan);
+            assert_in_time(
+                links == [BY_HUB; 2],
+                "the heartbeat that keeps new flows in the bond",
+            );
+            thread::sleep(ms(50));
+        }
+        assert!(reload.wait().succeeded(), "{}", reload.stderr());
         assert_eq!(agent.status().max_flows, 16_000_000);
     });
 }

@@ -43,7 +43,7 @@ pub struct Packet {
 
 impl Packet {
     pub fn is_syn(&self) -> bool {
-        self.tcp.as_ref().is_some_and(|tcp| tcp.syn && !tcp.ack) && !self.is_probe
+        self.tcp.as_ref().is_some_and(|tcp| tcp.syn && !tcp.ack)
     }
 
     pub fn is_syn_ack(&self) -> bool {
@@ -112,6 +112,7 @@ impl Packet {
 pub struct Capture {
     socket: Socket,
     packets: Vec<Packet>,
+    probes: Vec<Packet>,
 }
 
 impl Capture {
@@ -122,17 +123,26 @@ impl Capture {
         Capture {
             socket,
             packets: Vec::new(),
+            probes: Vec::new(),
         }
     }
 
-    /// Every packet since the start.
+    /// Every packet since the start, but for the agent's probes, which may come at any time.
     pub fn packets(&mut self) -> &[Packet] {
         let mut buffer = vec![0; 1 << 16];
         while let Some((length, arrived)) = receive(&self.socket, &mut buffer) {
-            self.packets
-                .extend(Packet::parse(&buffer[..length], arrived));
+            match Packet::parse(&buffer[..length], arrived) {
+                Some(probe) if probe.is_probe => self.probes.push(probe),
+                other => self.packets.extend(other),
+            }
         }
         &self.packets
+    }
+
+    /// The same, followed by the probes.
+    pub fn with_probes(&mut self) -> impl Iterator<Item = &Packet> {
+        self.packets();
+        self.packets.iter().chain(&self.probes)
     }
 
     pub fn count(&mut self, matches: impl Fn(&Packet) -> bool) -> usize {

@@ -66,9 +66,9 @@ fn ping_is_translated_and_stays_on_one_link() {
                     report.contains("3 received") && !report.contains("DUP"),
                     "{report}"
                 );
-                let mut requests = captures.each_mut().map(|capture| {
-                    capture.count(|packet| packet.destination.ip() == server && !packet.is_probe)
-                });
+                let mut requests = captures
+                    .each_mut()
+                    .map(|capture| capture.count(|packet| packet.destination.ip() == server));
                 requests.sort();
                 assert_eq!(requests, [0, 3]);
             }

@@ -69,7 +69,7 @@ fn a_link_past_a_limit_loses_its_calls_and_keeps_its_connections() {
 fn contacted(lab: &Lab, captures: &mut [Capture; 2], only_probes: bool) -> BTreeSet<IpAddr> {
     let mut hosts = BTreeSet::new();
     for (capture, wan) in captures.iter_mut().zip(&lab.wans) {
-        for packet in capture.packets() {
+        for packet in capture.with_probes() {
             let (from, to) = (packet.source.ip(), packet.destination.ip());
             let family = Family::of(from);
             let is_local = match to {

@@ -38,9 +38,8 @@ fn outlast_outages(fast_path: &str) {
     let mut returned = lab.wan(1).capture();
     await_calls_on(&lab, &calls, 2);
     pings.iter().for_each(|ping| ping.await_replies());
-    let pinged = returned.count(|packet| {
-        packet.is_ping && !packet.is_probe && servers(1).contains(&packet.destination.ip())
-    });
+    let pinged =
+        returned.count(|packet| packet.is_ping && servers(1).contains(&packet.destination.ip()));
     assert_eq!(pinged, 0, "a ping moved back");
     assert_routes(&lab, &calls, &[1, 2]);
     let doomed = [&busy, &idle, &short_busy, &short_idle];

@@ -179,10 +179,7 @@ fn alert_changes_nothing_and_stop_ends_even_the_last_links_flows() {
     wait_until("the calls and the SYN to be dropped", || {
         refused() > before + 20
     });
-    assert_eq!(
-        capture.count(|packet| servers(1).contains(&packet.destination.ip())),
-        0
-    );
+    assert!(!(capture.with_probes()).any(|packet| servers(1).contains(&packet.destination.ip())));
     drop(attempt);
 
     reload(

@@ -27,7 +27,7 @@ fn it_carries_traffic_only_during_an_outage_and_then_hands_it_back() {
     connections_on(&lab, 1)
         .iter()
         .for_each(|tcp| tcp.exchange(100_000));
-    assert_eq!(standby.count(|packet| packet.destination.port() != 0), 0);
+    assert!((standby.with_probes()).all(|packet| packet.destination.port() == 0));
     let by_rule = connections_on(&lab, 2);
 
     lab.wan(1).cut();

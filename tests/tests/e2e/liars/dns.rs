@@ -116,13 +116,15 @@ fn so_does_one_that_denies_every_name() {
             chain prerouting { type nat hook prerouting priority dstnat; meta l4proto { tcp, udp } th dport 53 redirect; }
         }",
     );
-    let (_agent, server) = (lab.start_agent(""), addresses::server(Family::V4));
+    let (agent, server) = (lab.start_agent(""), addresses::server(Family::V4));
     let is_found = |flags| {
         let dig = format!("dig -r +short {flags} @{server} site1.example");
         lab.client().run(&dig).trim() == "192.0.2.1"
     };
-    assert!(!is_found(""));
-    wait_until("the verdict", || is_found(""));
+    let failing = r#"synrace_link_protocol_failing{protocol="dns",wan="wan1"}"#;
+    wait_until("the verdict", || {
+        is_found("") && agent.metric(failing) == 1.0
+    });
     assert!(is_found("+tcp"));
 }
 

@@ -76,9 +76,7 @@ fn the_routers_own_connections_race_unless_they_are_bound() {
             let mut capture = wan.capture();
             lab.router
                 .run(&format!("ping -c 1 -I {} {server}", wan.interface));
-            assert!(
-                capture.count(|p| p.source.ip() == server && p.tcp.is_none() && !p.is_probe) > 0
-            );
+            assert!(capture.count(|p| p.source.ip() == server && p.tcp.is_none()) > 0);
         }
     }
     assert_eq!(agent.status().races, 2);

@@ -51,7 +51,10 @@ fn a_host_keeps_to_its_link_and_falls_back_only_if_it_may() {
         wait_until("both to be dropped", || refused() >= before + 2);
     }
     assert_eq!(
-        other_link.count(|packet| packet.destination.port() == 25),
+        other_link
+            .with_probes()
+            .filter(|packet| packet.destination.port() == 25)
+            .count(),
         0
     );
 }

@@ -80,7 +80,7 @@ fn assert_wan1_works(lab: &Lab, agent: &Agent, is_fast: bool) {
     for family in Family::BOTH {
         wait_until("a probe's answer", || {
             let router = lab.wan(1).address(family);
-            (at_isp.packets().iter()).any(|p| p.is_probe && p.destination.ip() == router)
+            (at_isp.with_probes()).any(|p| p.is_probe && p.destination.ip() == router)
         });
     }
     agent.await_state(1, "up");
