@@ -70,7 +70,8 @@ fn silent_losers_too() {
         let lab = veth_site().build();
         // A short timeout makes the agent walk the table often.
         let agent = start(&lab, "tc", &format!("{NO_AFFINITY}[timeouts]\nudp = 2"));
-        block(&lab, 1, "meta l4proto tcp");
+        // Were the agent's probes lost too, it would soon take the link out of the races.
+        block(&lab, 1, "iifname customer tcp sport != 9747");
         race_and_count(&lab, &agent);
     });
 }
