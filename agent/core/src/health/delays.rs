@@ -15,6 +15,8 @@ const QUEUE_SAMPLES: usize = 5;
 const JITTER_SAMPLES: usize = 9;
 /// Without a sample for this long, nothing is known of a link's queue.
 const QUEUE_LIFETIME: Duration = Duration::from_secs(15);
+/// Fewer answers may all have stood in one queue.
+const TO_SETTLE: u8 = 3;
 /// Less is noise.
 pub const NOTABLE_QUEUE: Duration = Duration::from_millis(10);
 
@@ -82,6 +84,7 @@ struct Timing {
     /// In this period, and in the one before.
     least: [u32; 2],
     latest: u32,
+    answers: u8,
     hops: u8,
     /// It has been timed while the link had no queue, so its least RTT has none.
     is_clean: bool,
@@ -161,11 +164,13 @@ impl Delays {
         let mut timing = before.unwrap_or(Timing {
             least: [u32::MAX; 2],
             latest: 0,
+            answers: 0,
             hops: seen.hops,
             is_clean: false,
         });
         timing.least[0] = timing.least[0].min(micros(rtt));
         (timing.latest, timing.hops) = (micros(rtt), seen.hops);
+        timing.answers = timing.answers.saturating_add(1);
         timing.is_clean |= queue < NOTABLE_QUEUE;
         path.timings[source as usize] = Some(timing);
         if source == Source::Ping {
@@ -213,6 +218,13 @@ impl Delays {
     pub fn sightings(&self, remote: Address) -> impl Fn(usize, Source) -> Option<Sighting> + Copy {
         let host = self.hosts.peek(&remote);
         move |slot, source| host?.paths[slot].sighting(source)
+    }
+
+    /// Whether the host has answered enough pings on the link to go by their least RTT.
+    pub fn has_settled(&self, remote: Address, slot: usize) -> bool {
+        (self.hosts.peek(&remote))
+            .and_then(|host| host.paths[slot].timings[Source::Ping as usize])
+            .is_some_and(|pings| pings.answers >= TO_SETTLE)
     }
 
     pub fn least_hops(&self, family: Family, slot: usize) -> Option<u8> {

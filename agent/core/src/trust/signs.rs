@@ -36,8 +36,11 @@ pub fn of(
     let ping = sighting(slot, Source::Ping);
     match ping {
         Some(ping) if is_nearer(ping.hops) => return Sign::Strong,
-        // The ping may have stood in a queue.
-        Some(ping) if seen.is_far_quicker_than(ping) => return Sign::Weak,
+        // The pings may have stood in a queue.
+        Some(ping) if seen.is_far_quicker_than(ping) && delays.has_settled(host, slot) => {
+            return Sign::Weak;
+        }
+        Some(ping) if seen.is_far_quicker_than(ping) && ping.hops > 0 => return Sign::Unknown,
         // The gateway may answer pings in everyone's name too, and so may a portal behind a modem.
         Some(ping) if ping.hops > 0 && nearest_elsewhere.is_some_and(is_nearer) => {
             return Sign::Unknown;

@@ -116,6 +116,21 @@ fn short_or_equal_answers_from_far_away_are_no_evidence() {
 }
 
 #[test]
+fn slow_pings_cast_doubt_only_once_there_are_several() {
+    for (pings, lying) in [(1, LinkSet::NONE), (2, LinkSet::NONE), (3, LinkSet::of(0))] {
+        let mut world = World::new();
+        let host = IpAddr::from([203, 0, 113, 1]).into();
+        let slow = Sighting::new(Some(ms(300)), 64 - SERVER);
+        for _ in 0..pings {
+            world.delays.add(world.now, host, 0, Source::Ping, slow);
+        }
+        (0..2).for_each(|_| world.fetch(0, 1, SERVER, 10_000));
+        world.fetch(1, 1, SERVER, 300_000);
+        assert_eq!(world.distrust().lying, lying, "{pings}");
+    }
+}
+
+#[test]
 fn a_liar_that_looks_far_away_is_tried_ever_more_rarely_until_it_delivers() {
     let mut world = World::new();
     (1..=3).for_each(|host| world.fetch(0, host, SERVER, 0));
