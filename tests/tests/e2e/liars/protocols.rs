@@ -73,7 +73,11 @@ fn connections_leave_a_link_that_drops_only_tcp() {
                 lab.download(family, 1000).wan
             });
             assert_eq!(link, 2);
-            wait_until("the verdict", || failing(&agent, 1, family) == ["tcp"]);
+            // One late answer on the other link ends a check, and only more traffic starts the next.
+            wait_until("the verdict", || {
+                lab.download(family, 1000);
+                failing(&agent, 1, family) == ["tcp"]
+            });
             assert!(
                 lab.router
                     .synrace("status")
