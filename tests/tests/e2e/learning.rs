@@ -1,9 +1,9 @@
-//! The algorithms that learn from real transfers. The links differ so much that no stall of the
-//! machine can hide it for long.
+//! The algorithms that learn from real transfers.
 
 use std::thread;
+use std::time::Instant;
 
-use synrace_lab::{Family, Lab, Link, Site, ms, wait_until};
+use synrace_lab::{Agent, Family, Lab, Link, Site, ms, wait_for, wait_until};
 
 use crate::support::{drops, slow_and_fast};
 
@@ -19,21 +19,39 @@ fn thin_and_wide() -> Lab {
     lab
 }
 
+/// An agent that has had one `transfer` on the thin link, and then three on the wide one.
+///
+/// If the machine holds up a transfer on the wide link, that link really was no better, and the
+/// agent rightly leaves it for many flows. Only then does a new agent get another try.
+fn taught(lab: &Lab, config: &str, transfer: impl Fn() -> u8) -> Agent {
+    wait_for("three transfers that are not held up", || {
+        let mut agent = lab.start_agent_with_config(config);
+        assert_eq!(transfer(), 1);
+        let is_quick = |_| {
+            let started = Instant::now();
+            assert_eq!(transfer(), 2);
+            started.elapsed() < ms(800)
+        };
+        if (0..3).all(is_quick) {
+            return Some(agent);
+        }
+        agent.down();
+        lab.router.run("rm /run/state/learned.json");
+        None
+    })
+}
+
 #[test]
 fn adaptive_moves_downloads_and_uploads_to_the_wide_link() {
     for (family, fast_path) in [(Family::V4, "tc"), (Family::V6, "off")] {
         let lab = thin_and_wide();
-        let agent = lab.start_agent_with_config(&format!("{ADAPTIVE}\nfast_path = '{fast_path}'"));
-        let next = || {
+        let config = format!("{ADAPTIVE}\nfast_path = '{fast_path}'");
+        let agent = taught(&lab, &config, || {
             let connection = lab.connect(family);
             connection.exchange(300_000);
             let wan = connection.wan;
             connection.close();
             wan
-        };
-        assert_eq!(next(), 1);
-        wait_until("three in a row on the wide link", || {
-            (0..3).all(|_| next() == 2)
         });
         let status = agent.status();
         let thin = status.link(1);
@@ -65,11 +83,8 @@ fn adaptive_spreads_a_burst_that_a_race_would_herd() {
 fn adaptive_keeps_what_it_has_learned_through_a_restart() {
     let lab = thin_and_wide();
     let config = format!("{ADAPTIVE}\naffinity = 'flow'");
-    let mut agent = lab.start_agent_with_config(&config);
-    let next = || lab.download(Family::V4, 500_000).wan;
-    wait_until("two in a row on the wide link", || {
-        (0..2).all(|_| next() == 2)
-    });
+    let next = || lab.download(Family::V4, 600_000).wan;
+    let mut agent = taught(&lab, &config, next);
     let learned = agent.status().link(1).download_bits_per_second.unwrap();
     // Nothing stays in the kernel, as after a reboot.
     agent.down();
