@@ -46,6 +46,8 @@ __noinline enum outcome stand_for_election(struct __sk_buff *skb, struct packet 
 	favourite = call ?: link_if_fresh(config, remembered, p->now);
 	if (is_first && p->has_agent && must_wait(config, p, flow, favourite, call || flow->affinity != SOFT))
 		TRY(hold_answer(skb, p, flow, favourite, call ? BY_PAIR : flow->affinity));
+	if (previous_layout && !elect_in_previous(&p->key, p->link))
+		return NEXT;
 	p->elected = elect(&flow->race, p->link);
 	if (p->elected)
 		award_flow(config, p, flow, remembered, is_first);

@@ -97,6 +97,30 @@ static __always_inline void establish_adopted(struct flow *flow)
 	grant_admission(flow);
 }
 
+/* Whether an old program has opened the socket's next connection, or has decided the race of this one. */
+static __always_inline bool is_overtaken(const struct flow *flow, const struct flow *old)
+{
+	if (flow->lan_port != old->lan_port || !same_address(&flow->lan_address, &old->lan_address))
+		return false;
+	if (flow->client_isn != old->client_isn)
+		return (__s32)(old->race.started_us - flow->race.started_us) > 0;
+	return flow->state == RACING && old->state != RACING;
+}
+
+/* In place, since forget() would also delete what the old programs still need. */
+__noinline int overwrite(const struct flow_key *key, struct flow *flow, const struct flow *old)
+{
+	if (!key || !flow || !old)
+		return 0;
+	uncache(key, flow);
+	if (flow->client_isn != old->client_isn)
+		settle_flow(key, flow);
+	release(flow, ADMISSION | HOST_SHARE | USED_FAST_PATH | RECORDED | KILLED);
+	__builtin_memcpy(flow, old, offsetof(struct flow, resources));
+	__builtin_memcpy(&flow->screening, &old->screening, sizeof(*flow) - offsetof(struct flow, screening));
+	return 0;
+}
+
 __noinline int adopt(const struct flow_key *wanted, __u32 caller)
 {
 	struct flow *old = bpf_map_lookup_elem(&draft, &caller), *flow;
@@ -112,11 +136,14 @@ __noinline int adopt(const struct flow_key *wanted, __u32 caller)
 	if (!flow)
 		return 0;
 	if (!is_new) {
-		/* While the programs were being swapped, an old one may have seen the client's ACK. */
-		if (key.protocol == IPPROTO_TCP && flow->state == OPENING && old->state == ESTABLISHED &&
-		    flow->client_isn == old->client_isn)
+		/* While the programs are being swapped, the old ones go on with the flow. */
+		if (key.protocol != IPPROTO_TCP)
+			return 0;
+		if (flow->state == OPENING && old->state == ESTABLISHED && flow->client_isn == old->client_isn)
 			establish_adopted(flow);
-		return 0;
+		if (!is_overtaken(flow, old))
+			return 0;
+		overwrite(&key, flow, old);
 	}
 	if (!is_over(&key, flow))
 		count_adopted(flow);

@@ -48,25 +48,38 @@ static __always_inline void delete_from_previous(const struct flow_key *key)
 	bpf_map_delete_elem(&flows_v2, key);
 }
 
-/* While the programs are being swapped, the old ones must know who has won the races that they began. */
-__noinline int show_winner_to_previous(const struct flow_key *won, const struct flow *flow)
+/*
+ * While the programs are being swapped, an old one may elect another link at the same moment. So a race
+ * that it knows of is decided in its table. Returns whether the link may win.
+ */
+__noinline int elect_in_previous(const struct flow_key *racing, __u32 link)
 {
 	struct transient_v1 *v1;
+	__u32 winner = NO_WINNER;
 	struct flow_key key;
 	struct flow *v2;
+
+	if (!previous_layout || !racing)
+		return true;
+	key = *racing;
+	if ((v1 = bpf_map_lookup_elem(&transients_v1, &key)))
+		winner = __sync_val_compare_and_swap(&v1->winner, NO_WINNER, link);
+	else if ((v2 = bpf_map_lookup_elem(&flows_v2, &key)))
+		winner = __sync_val_compare_and_swap(&v2->race.winner, NO_WINNER, link);
+	return winner == NO_WINNER || winner == link;
+}
+
+/* The old programs may yet have to send the flow's packets. */
+__noinline int show_winner_to_previous(const struct flow_key *won, const struct flow *flow)
+{
+	struct flow_key key;
+	struct flow_v1 *old;
 
 	if (!previous_layout || !won || !flow)
 		return 0;
 	key = *won;
-	v1 = bpf_map_lookup_elem(&transients_v1, &key);
-	if (v1) {
-		v1->winner = flow->link;
-		v1->flow = *(const struct flow_v1 *)flow;
-	}
-	v2 = bpf_map_lookup_elem(&flows_v2, &key);
-	if (v2) {
-		v2->race.winner = flow->link;
-		*(struct flow_v1 *)v2 = *(const struct flow_v1 *)flow;
-	}
+	old = bpf_map_lookup_elem(&transients_v1, &key) ?: bpf_map_lookup_elem(&flows_v2, &key);
+	if (old)
+		*old = *(const struct flow_v1 *)flow;
 	return 0;
 }

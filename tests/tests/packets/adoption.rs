@@ -152,6 +152,60 @@ fn a_race_in_flight_is_finished_and_an_earlier_ones_loser_is_known() {
     });
 }
 
+/// What an old program makes of a connection that goes as far as `reach_stage` takes it.
+fn as_old_program(router: &Router, tcp: Connection, reach_stage: fn(&Router, Connection)) -> Flow {
+    router.start_afresh();
+    reach_stage(router, tcp);
+    let flow = router.flow(tcp.key()).unwrap();
+    router.start_afresh();
+    flow
+}
+
+#[test]
+fn a_connection_that_an_old_program_opens_replaces_the_sockets_last_one() {
+    let stages: [fn(&Router, Connection); 3] = [
+        |router, tcp| drop(router.egress(&tcp.syn())),
+        |router, tcp| _ = router.offload(0, tcp),
+        |router, tcp| router.assert_sends(&router.establish(0, tcp), RST),
+    ];
+    with_each_layout(|router, plan| {
+        for reach_stage in stages {
+            let last = plan.connection();
+            let new = Connection {
+                isn: 1 << 30,
+                ..last
+            };
+            let mut racing = as_old_program(router, new, stages[0]);
+            reach_stage(router, last);
+            let begun = router.flow(last.key()).unwrap().race.started_us;
+            racing.race.started_us = begun.wrapping_add(1);
+            store_previous(router, new.key(), racing);
+            let answer = new.syn_ack().to(plan.wan(1));
+            assert_eq!(router.ingress(1, &answer), received(&new.syn_ack()));
+            assert_eq!(router.flow_count(), 0);
+            assert_eq!(router.egress(&new.up(ACK)).links(), [1]);
+            assert_eq!(router.flow_count(), 1);
+        }
+    });
+}
+
+#[test]
+fn a_race_that_an_old_program_decides_gets_no_second_winner() {
+    with_each_layout(|router, plan| {
+        let tcp = plan.connection();
+        let won = as_old_program(router, tcp, |router, tcp| _ = router.win(1, tcp));
+        router.egress(&tcp.syn());
+        // On another CPU, the old program has got only as far as the election.
+        let state = FlowState::RACING;
+        store_previous(router, tcp.key(), Flow { state, ..won });
+        let late = tcp.syn_ack().to(plan.wan(0));
+        assert_eq!(router.ingress(0, &late), Fate::Dropped("lost_race"));
+        store_previous(router, tcp.key(), won);
+        assert_eq!(router.egress(&tcp.up(ACK)).links(), [1]);
+        assert_eq!(router.flow_count(), 1);
+    });
+}
+
 #[test]
 fn datagram_flows_keep_their_link_whether_answered_or_not() {
     with_each_layout(|router, plan| {
