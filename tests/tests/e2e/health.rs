@@ -8,6 +8,7 @@ use synrace_lab::emulator::Direction;
 use synrace_lab::{Agent, Capture, Family, Lab, ms, wait_until};
 
 use crate::pinned::*;
+use crate::traffic::sites::UDP_BY_ROUTE;
 
 #[test]
 fn a_flapping_link_has_to_prove_itself_for_longer() {
@@ -118,7 +119,7 @@ fn only_hosts_that_were_named_or_in_use_are_contacted() {
 #[test]
 fn dead_destinations_condemn_no_link() {
     let lab = emulated_site().build();
-    let agent = lab.start_agent("");
+    let agent = lab.start_agent_with_config(UDP_BY_ROUTE);
     // Nothing is running on the links afterwards, so that only probes can speak for them.
     drop(calls_on(&lab, 1));
     let (dead_everywhere, dead_on_wan1) = (servers(3), servers(4));

@@ -11,15 +11,24 @@ use synrace_lab::{Family, Lab, Link, Site, ms, wait_until};
 use super::sites::*;
 use super::sockets::*;
 use super::{fragments, icmp};
-use crate::support::{fast_path_packets, offload, pinned_flows};
+use crate::pinned::reload;
+use crate::support::{fast_path_packets, offload, pinned_flows, wans};
 
 #[test]
 fn a_socket_keeps_its_link_and_port_for_every_destination() {
     let lab = firewalled([Link::tap(ms(0)), Link::tap(ms(0))])
         .clients(2)
         .build();
-    let _agent = lab.start_agent_with_config(NO_AFFINITY);
+    let agent = lab.start_agent_with_config(NO_AFFINITY);
+    let favour = |family, wan| {
+        let settings = [1, 2].map(|n| if n == wan { "" } else { "handicap_ms = 500" });
+        reload(&lab, &agent, &[NO_AFFINITY, &wans(settings)].concat());
+        wait_until("new sockets to take the favoured link", || {
+            lab.wan_of(Call::open(&lab, family).seen_as.ip()) == wan
+        });
+    };
     for family in Family::BOTH {
+        favour(family, 1);
         let sockets = [0, 1].map(|n| udp(&lab.clients[n], (family.any(), 6000)));
         let seen_by = |server| {
             sockets.each_ref().map(|socket| {
@@ -32,12 +41,7 @@ fn a_socket_keeps_its_link_and_port_for_every_destination() {
         assert!(second.ip() == first.ip() && second.port() != 6000);
         assert_eq!(seen_by(1), [first, second]);
 
-        let gateway = lab.wan(2).gateway(family);
-        lab.router
-            .run(&format!("ip route add default via {gateway} metric 50"));
-        wait_until("new sockets to take wan2", || {
-            lab.wan_of(Call::open(&lab, family).seen_as.ip()) == 2
-        });
+        favour(family, 2);
         assert_eq!(seen_by(2), [first, second]);
 
         let server = || udp(&lab.server, (addresses::server(family), 0));
