@@ -42,6 +42,8 @@ pub fn run(options: &Options, yes: bool) -> Result<()> {
         package.join().unwrap_or_else(|panic| resume_unwind(panic))
     })?;
     let mut cargo = cargo_test()?;
+    // No comment holds an example, and rustdoc would take a while to find that out.
+    cargo.arg("--tests");
     if options.no_run {
         return system::run(cargo.arg("--no-run"));
     }
