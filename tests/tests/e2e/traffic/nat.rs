@@ -54,6 +54,20 @@ fn a_socket_keeps_its_link_and_port_for_every_destination() {
 }
 
 #[test]
+fn until_the_links_are_measured_a_socket_follows_the_best_route() {
+    for family in Family::BOTH {
+        let lab = firewalled([Link::veth(), Link::veth()]).build();
+        let agent = lab.start_agent("");
+        let gateway = lab.wan(2).gateway(family);
+        lab.router
+            .run(&format!("ip route add default via {gateway} metric 50"));
+        // Asking with traffic whether the agent has seen the route would measure the links.
+        agent.order("reload");
+        assert_eq!(lab.wan_of(Call::open(&lab, family).seen_as.ip()), 2);
+    }
+}
+
+#[test]
 fn datagrams_of_every_kind_cross_a_link_that_they_were_not_routed_to() {
     on_each_fast_path(|fast_path| {
         let lab = firewalled(vec![Link::tap(ms(0)); 2]).clients(2).build();
