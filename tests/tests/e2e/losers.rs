@@ -66,6 +66,10 @@ fn timed_cancel_measures_a_loser_behind_a_nat_modem() {
         let mut at_modem = Capture::start(lab.wan(1).modem.as_ref().unwrap(), "customer");
 
         race(&lab, 2);
+        // The delay lies beyond the modem, so a ping to that says nothing of the last SYN.
+        wait_until("the last answer", || {
+            at_modem.count(Packet::is_syn_ack) >= RACES
+        });
         assert_no_half_open(&lab);
 
         assert_eq!(
