@@ -10,9 +10,11 @@ use crate::support::{FAST, SLOW, assert_no_half_open};
 
 const RACES: usize = 6;
 
+/// Small pages of one size, from a link that is a hop shorter, can make the agent suspect a portal
+/// and ask the other link.
 fn race(lab: &Lab, winner: u8) {
-    for family in Family::BOTH.into_iter().cycle().take(RACES) {
-        assert_eq!(lab.download(family, 1000).wan, winner);
+    for (number, family) in (1..).zip(Family::BOTH.into_iter().cycle().take(RACES)) {
+        assert_eq!(lab.download(family, number * 3000).wan, winner);
     }
 }
 
