@@ -83,10 +83,8 @@ __noinline int count_adopted(struct flow *flow)
 	if (!flow || owner_of(&flow->lan_address).is_link_address || is_router_source(&flow->lan_address))
 		return 0;
 	host = find_or_add_host(&flow->lan_address);
-	if (host) {
+	if (host && !(__sync_fetch_and_or(&flow->resources, HOST_SHARE) & HOST_SHARE))
 		__sync_fetch_and_add(&host->opened, 1);
-		__sync_fetch_and_or(&flow->resources, HOST_SHARE);
-	}
 	return 0;
 }
 
@@ -102,9 +100,12 @@ static __always_inline bool is_overtaken(const struct flow *flow, const struct f
 {
 	if (flow->lan_port != old->lan_port || !same_address(&flow->lan_address, &old->lan_address))
 		return false;
-	if (flow->client_isn != old->client_isn)
-		return (__s32)(old->race.started_us - flow->race.started_us) > 0;
-	return flow->state == RACING && old->state != RACING;
+	if (flow->client_isn == old->client_isn)
+		return flow->state == RACING && old->state != RACING;
+	/* Microseconds wrap within a connection's life, so they only break a tie. */
+	if (flow->last_seen != old->last_seen)
+		return (__s32)(old->last_seen - flow->last_seen) > 0;
+	return (__s32)(old->race.started_us - flow->race.started_us) > 0;
 }
 
 /* In place, since forget() would also delete what the old programs still need. */
@@ -113,9 +114,11 @@ __noinline int overwrite(const struct flow_key *key, struct flow *flow, const st
 	if (!key || !flow || !old)
 		return 0;
 	uncache(key, flow);
-	if (flow->client_isn != old->client_isn)
+	/* Two CPUs may get here. */
+	if (__sync_lock_test_and_set(&flow->client_isn, old->client_isn) != old->client_isn)
 		settle_flow(key, flow);
 	release(flow, ADMISSION | HOST_SHARE | USED_FAST_PATH | RECORDED | KILLED);
+	__sync_fetch_and_or(&flow->resources, old->resources & (USED_FAST_PATH | RECORDED));
 	__builtin_memcpy(flow, old, offsetof(struct flow, resources));
 	__builtin_memcpy(&flow->screening, &old->screening, sizeof(*flow) - offsetof(struct flow, screening));
 	return 0;

@@ -49,8 +49,8 @@ static __always_inline void delete_from_previous(const struct flow_key *key)
 }
 
 /*
- * While the programs are being swapped, an old one may elect another link at the same moment. So a race
- * that it knows of is decided in its table. Returns whether the link may win.
+ * While the programs are being swapped, an old one may elect another link at the same moment. So a
+ * SYN-ACK has to win in that program's table first. Returns whether it has, or need not.
  */
 __noinline int elect_in_previous(const struct flow_key *racing, __u32 link)
 {

@@ -177,8 +177,9 @@ fn a_connection_that_an_old_program_opens_replaces_the_sockets_last_one() {
             };
             let mut racing = as_old_program(router, new, stages[0]);
             reach_stage(router, last);
-            let begun = router.flow(last.key()).unwrap().race.started_us;
-            racing.race.started_us = begun.wrapping_add(1);
+            let earlier = router.flow(last.key()).unwrap();
+            racing.last_seen = earlier.last_seen;
+            racing.race.started_us = earlier.race.started_us.wrapping_add(1);
             store_previous(router, new.key(), racing);
             let answer = new.syn_ack().to(plan.wan(1));
             assert_eq!(router.ingress(1, &answer), received(&new.syn_ack()));
@@ -186,6 +187,22 @@ fn a_connection_that_an_old_program_opens_replaces_the_sockets_last_one() {
             assert_eq!(router.egress(&new.up(ACK)).links(), [1]);
             assert_eq!(router.flow_count(), 1);
         }
+    });
+}
+
+#[test]
+fn a_connection_of_long_ago_does_not_replace_the_sockets_present_one() {
+    with_each_layout(|router, plan| {
+        let last = plan.connection();
+        let mut old = as_old_program(router, last, |router, tcp| _ = router.establish(0, tcp));
+        let isn = 1 << 30;
+        let new = router.establish(1, Connection { isn, ..last });
+        let present = router.flow(new.key()).unwrap();
+        old.last_seen = present.last_seen - 1;
+        // So long ago that the microseconds have wrapped.
+        old.race.started_us = present.race.started_us.wrapping_add(1);
+        store_previous(router, new.key(), old);
+        router.assert_sends(&new, ACK);
     });
 }
 
