@@ -1,6 +1,6 @@
 //! The kernel's clocks, as BPF programs read them.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::time::ClockId;
 
@@ -9,6 +9,15 @@ const ALWAYS_THERE: &str = "every supported kernel has this clock";
 pub fn since_boot() -> Duration {
     let now = ClockId::CLOCK_MONOTONIC_COARSE.now();
     now.expect(ALWAYS_THERE).into()
+}
+
+/// By the precise clock, or the times that count from it could be a jiffy in the future.
+pub fn booted_at() -> SystemTime {
+    SystemTime::now() - precisely_since_boot()
+}
+
+fn precisely_since_boot() -> Duration {
+    ClockId::CLOCK_MONOTONIC.now().expect(ALWAYS_THERE).into()
 }
 
 pub fn seconds() -> u32 {
@@ -52,6 +61,18 @@ impl StampClock {
             // One that seems far ahead was taken before the clock wrapped.
             0.. => self.now + distance.min(Duration::from_millis(100)),
             _ => self.now.checked_sub(distance).unwrap_or(self.now),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_time_that_counts_from_the_boot_is_in_the_future() {
+        for _ in 0..1000 {
+            assert!(booted_at() + precisely_since_boot() <= SystemTime::now());
         }
     }
 }

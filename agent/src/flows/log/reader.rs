@@ -51,7 +51,7 @@ impl Reader {
             ring: maps::open(pin_dir, "records")?,
             outlets: Outlets {
                 table: FlowTable::open(pin_dir)?,
-                booted_at: Utc::now() - clock::since_boot(),
+                booted_at: clock::booted_at().into(),
                 file: (settings
                     .flows
                     .clone()
@@ -159,7 +159,7 @@ impl Reader {
 
 impl Outlets {
     fn refresh(&mut self) -> Result<()> {
-        self.booted_at = Utc::now() - clock::since_boot();
+        self.booted_at = clock::booted_at().into();
         self.table.refresh()
     }
 
