@@ -80,7 +80,7 @@ fn missing_privilege() {
 #[test]
 fn no_bpf_filesystem() {
     let lab = build_lab();
-    lab.router.run("umount /sys/fs/bpf");
+    lab.router.run("umount --lazy /sys/fs/bpf");
     assert_rejected(&lab, "", "run", &["mount", "/sys/fs/bpf"]);
 }
 

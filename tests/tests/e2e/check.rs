@@ -64,7 +64,7 @@ fn a_usual_router_passes_and_is_left_unchanged() {
 fn faults_of_the_machine_come_with_their_cures() {
     let lab = site().build();
     lab.router.set_forwarding(false);
-    lab.router.run("umount /sys/fs/bpf");
+    lab.router.run("umount --lazy /sys/fs/bpf");
     lab.router.run("ip -4 route delete default dev wan1");
     let outcome = check(&lab, "lan = ['lan', 'eth7']\n[[wan]]\ninterface = 'wan1'");
     assert!(!outcome.succeeded());

@@ -56,7 +56,7 @@ fn a_start_that_fails_has_not_attached_xdp() {
     lab.router.run("mount --bind -o ro /proc/sys /proc/sys");
     assert_fails(&lab, "", "make /proc/sys writable");
     assert!(!has_seen_xdp());
-    lab.router.run("umount /proc/sys");
+    lab.router.run("umount --lazy /proc/sys");
 
     let agent = lab.start_agent("--fast-path xdp");
     assert_eq!(agent.status().lans[0].fast_path, "xdp");
