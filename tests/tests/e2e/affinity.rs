@@ -4,7 +4,7 @@ use synrace_lab::{
     Family, Lab, Link, Site, addresses, ms, retry_missed_deadline, wait_until, within,
 };
 
-use crate::pinned::{connections, servers};
+use crate::pinned::servers;
 use crate::support::*;
 
 fn set_rtts(lab: &Lab, rtts: [u64; 2]) {
@@ -15,14 +15,20 @@ fn set_rtts(lab: &Lab, rtts: [u64; 2]) {
 
 fn links_to(lab: &Lab, server: u8) -> [u8; 2] {
     // After that long, a link other than the pair's or the client's may win.
-    let connect = || connections(lab, server).map(|connection| connection.wan);
-    within(ms(500), "the head start of the remembered link", connect)
+    let deadline = "the head start of the remembered link";
+    servers(server).map(|address| {
+        let listener = lab.listen_on(address);
+        within(ms(500), deadline, || {
+            lab.connect_from(lab.client(), 0, &listener).wan
+        })
+    })
 }
 
 #[test]
 fn by_default_a_pair_survives_jitter_and_leaves_a_link_that_is_really_worse() {
     let lab = slow_and_fast().build();
-    let _agent = lab.start_agent("");
+    // Each change of an RTT looks like a queue. With this rule only the pair takes a call to `wan2`.
+    let _agent = lab.start_agent_with_config(UDP_BY_ROUTE);
     for family in Family::BOTH {
         wait_until("the pair to stay on a link that is 5 ms slower", || {
             set_rtts(&lab, [100, 10]);

@@ -1,7 +1,6 @@
 //! Where flows go that cannot be raced, and what stays together.
 
 use std::net::{IpAddr, UdpSocket};
-use std::thread::sleep;
 
 use synrace_lab::addresses::Subnet;
 use synrace_lab::emulator::Direction;
@@ -42,20 +41,28 @@ fn link_to(lab: &Lab, family: Family, number: u8) -> u8 {
     )
 }
 
+/// A pause of the machine is measured too, for a few rounds of pings. It needs `NO_AFFINITY`.
+#[track_caller]
+fn await_new_calls_on(lab: &Lab, family: Family, wan: u8) {
+    wait_until(&format!("new calls to take wan{wan}"), || {
+        [2, 3].map(|number| link_to(lab, family, number)) == [wan; 2]
+    });
+}
+
 #[test]
 fn a_site_without_tcp_puts_calls_on_the_better_link() {
     type Flaw = fn(&mut synrace_lab::emulator::Conditions);
     let flaws: [Flaw; 2] = [|link| link.delay = ms(75), |link| link.loss = 0.15];
     for (family, flaw) in Family::BOTH.into_iter().zip(flaws) {
         let lab = Site::with_links([Link::tap(ms(20)).conditions(flaw), Link::tap(ms(20))]).build();
-        let agent = lab.start_agent("");
+        let agent = lab.start_agent_with_config(NO_AFFINITY);
         let _first = lab.call(server(family, 1));
         wait_until("the links to be measured", || {
             let status = agent.status();
             let link = status.link(1);
             link.jitter_seconds.is_some() && (family == Family::V4 || link.loss_ratio > Some(0.04))
         });
-        assert_eq!([2, 3].map(|number| link_to(&lab, family, number)), [2; 2]);
+        await_new_calls_on(&lab, family, 2);
     }
 }
 
@@ -97,7 +104,8 @@ fn a_pair_with_a_live_udp_flow_keeps_its_address() {
 #[test]
 fn a_rule_wins_over_a_sockets_earlier_flow() {
     let lab = Site::with_links([Link::tap(FAST), Link::tap(FAST)]).build();
-    let _agent = lab.start_agent_with_config("[[rule]]\nport = 10000\nvia = ['wan2']");
+    let rule = "[[rule]]\nport = 10000\nvia = ['wan2']";
+    let _agent = lab.start_agent_with_config(&[rule, UDP_BY_ROUTE].concat());
     for family in Family::BOTH {
         let socket = socket(&lab, family);
         let [stun, media] = [(1, 3478), (2, 10_000)]
@@ -116,19 +124,21 @@ fn a_standing_queue_is_shown_and_new_calls_avoid_it() {
         lab.wan(1).change_one_way(Direction::Up, |link| {
             (link.bits_per_second, link.queue_bytes) = (Some(4_000_000), 200_000)
         });
-        let agent = lab.start_agent_with_config("[[rule]]\nprotocol = 'tcp'\nvia = ['wan1']");
+        let rule = "[[rule]]\nprotocol = 'tcp'\nvia = ['wan1']";
+        let agent = lab.start_agent_with_config(&[NO_AFFINITY, rule].concat());
         let _call = lab.call(server(family, 1));
         let queue = || agent.status().link(1).queueing_delay_seconds;
         wait_until("an empty queue", || {
             queue().is_some_and(|seconds| seconds < 0.01)
         });
-        assert_eq!(link_to(&lab, family, 2), 1);
+        await_new_calls_on(&lab, family, 1);
 
         let _upload = lab.connect(family).keep_uploading();
         wait_until("the queue to show", || queue() > Some(0.1));
         assert!(agent.metric(r#"synrace_queueing_delay_seconds{wan="wan1"}"#) > 0.05);
-        sleep(ms(300));
-        assert_eq!(link_to(&lab, family, 3), 2);
-        assert!(agent.status().link(2).queueing_delay_seconds < Some(0.05));
+        await_new_calls_on(&lab, family, 2);
+        wait_until("no queue to show on the other link", || {
+            agent.status().link(2).queueing_delay_seconds < Some(0.05)
+        });
     }
 }

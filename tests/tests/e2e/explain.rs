@@ -62,8 +62,10 @@ fn assert_why_not(said: &Value, wan: usize, reason: &str) {
 #[test]
 fn connections_take_the_links_that_it_names() {
     let lab = three_links();
+    // The handicap outweighs what a busy machine adds to the measured costs.
+    let links = LINKS.replace("'wan1'", "'wan1'\nhandicap_ms = 500");
     let _agent = lab.start_agent_with_config(&format!(
-        "{LINKS}
+        "{links}
         [[rule]]\nport = '6000-6100'\nvia = ['wan1']
         [[rule]]\ndscp = 46\nvia = ['wan3']
         [[rule]]\nfwmark = '0x100/0xf00'\nlan = 'lan'\nvia = ['wan2', 'wan1']\nalgorithm = 'failover'

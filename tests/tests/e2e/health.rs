@@ -8,7 +8,7 @@ use synrace_lab::emulator::Direction;
 use synrace_lab::{Agent, Capture, Family, Lab, ms, wait_until};
 
 use crate::pinned::*;
-use crate::traffic::sites::UDP_BY_ROUTE;
+use crate::support::UDP_BY_ROUTE;
 
 #[test]
 fn a_flapping_link_has_to_prove_itself_for_longer() {

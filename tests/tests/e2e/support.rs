@@ -16,6 +16,11 @@ pub const FAST_PATHS: [&str; 3] = ["xdp", "tc", "off"];
 /// So that no flow follows an earlier one, and a test can see each link in use.
 pub const NO_AFFINITY: &str = "affinity = \"flow\"\n";
 
+/// With this last in a file, UDP follows its affinity or else the routes, and not what has been measured.
+pub const UDP_BY_ROUTE: &str = "\n[[rule]]\nprotocol = 'udp'\nalgorithm = 'failover'\n";
+
+pub const UDP_VIA_WAN2: &str = "\n[[rule]]\nprotocol = 'udp'\nvia = ['wan2']\n";
+
 /// The default route is on the slow `wan1`, so only a race puts a connection on `wan2`.
 pub fn slow_and_fast() -> Site {
     Site::with_links([Link::tap(SLOW), Link::tap(FAST)])

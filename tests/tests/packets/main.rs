@@ -16,6 +16,7 @@ mod endings;
 mod fast_path;
 mod flow_cache;
 mod fragments;
+mod grades;
 mod head_starts;
 mod icmp_errors;
 mod layout;

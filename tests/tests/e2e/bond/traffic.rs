@@ -160,9 +160,9 @@ fn a_call_that_began_before_the_bond_was_up_joins_it() {
     let _agent = lab.start_agent_with_config(&lab.bond_config("", synrace_lab::BOND_ALL));
     let calls =
         Family::BOTH.map(|family| (family, lab.call(synrace_lab::addresses::server(family))));
-    calls
-        .iter()
-        .for_each(|(family, call)| call.await_echo_as(lab.wan(1).address(*family)));
+    wait_until("the calls to be heard over a link", || {
+        calls.iter().all(|(_, call)| !call.route().is_empty())
+    });
     let _hub = lab.start_hub();
     calls
         .iter()

@@ -8,7 +8,7 @@ use synrace_lab::{
 };
 
 use super::quick_and_slow;
-use crate::support::await_udp_sockets;
+use crate::support::{UDP_BY_ROUTE, await_udp_sockets};
 use crate::traffic::sockets::{dns_message, udp};
 
 const PORTAL: &str = "192.0.2.99";
@@ -70,7 +70,7 @@ fn a_link_that_intercepts_dns_wins_no_lookups_until_it_stops() {
     let cases = [
         (Family::V4, ""),
         (Family::V6, "algorithm = 'adaptive'"),
-        (Family::V4, "race_dns = false"),
+        (Family::V4, &format!("race_dns = false{UDP_BY_ROUTE}")),
     ];
     for (family, config) in cases {
         wan.isp.nft(

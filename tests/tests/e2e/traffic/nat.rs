@@ -20,7 +20,7 @@ fn a_socket_keeps_its_link_and_port_for_every_destination() {
         .clients(2)
         .build();
     let agent = lab.start_agent_with_config(NO_AFFINITY);
-    let favour = |family, wan| {
+    let steer_new_sockets = |family, wan| {
         let settings = [1, 2].map(|n| if n == wan { "" } else { "handicap_ms = 500" });
         reload(&lab, &agent, &[NO_AFFINITY, &wans(settings)].concat());
         wait_until("new sockets to take the favoured link", || {
@@ -28,7 +28,7 @@ fn a_socket_keeps_its_link_and_port_for_every_destination() {
         });
     };
     for family in Family::BOTH {
-        favour(family, 1);
+        steer_new_sockets(family, 1);
         let sockets = [0, 1].map(|n| udp(&lab.clients[n], (family.any(), 6000)));
         let seen_by = |server| {
             sockets.each_ref().map(|socket| {
@@ -41,7 +41,7 @@ fn a_socket_keeps_its_link_and_port_for_every_destination() {
         assert!(second.ip() == first.ip() && second.port() != 6000);
         assert_eq!(seen_by(1), [first, second]);
 
-        favour(family, 2);
+        steer_new_sockets(family, 2);
         assert_eq!(seen_by(2), [first, second]);
 
         let server = || udp(&lab.server, (addresses::server(family), 0));
@@ -133,7 +133,8 @@ fn pings_with_one_identifier_stay_apart(lab: &Lab, family: Family) {
 fn an_expired_flow_leaks_no_lan_address() {
     on_each_fast_path(|fast_path| {
         let lab = Site::with_links(two_links()).xdp_ready_lan().build();
-        let agent = start(&lab, fast_path, "[timeouts]\ntcp_established = 3\nudp = 2");
+        let timeouts = "[timeouts]\ntcp_established = 3\nudp = 2";
+        let agent = start(&lab, fast_path, &[timeouts, UDP_VIA_WAN2].concat());
         let flows = Family::BOTH.map(|family| {
             let connection = lab.connect(family);
             if fast_path != "off" {

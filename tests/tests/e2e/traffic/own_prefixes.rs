@@ -49,14 +49,16 @@ fn a_routed_block_is_translated_only_on_the_other_link() {
                 prefixes(n)
             )
         };
-        let agent = start(&lab, fast_path, &[NO_AFFINITY, &wan(1), &wan(2)].concat());
+        let config = [NO_AFFINITY, &wan(1), &wan(2), UDP_VIA_WAN2].concat();
+        let agent = start(&lab, fast_path, &config);
         for family in Family::BOTH {
             let [of_wan1, of_wan2] = [1, 2].map(|wan| public_host(&lab, wan, family));
             let server = (addresses::server(family), 0);
             let translated = lab.wan(2).address(family);
-            wait_until("both protocols to take the quicker link", || {
-                seen_as(&lab, lab.client(), of_wan1, server) == [translated; 2]
-            });
+            assert_eq!(
+                seen_as(&lab, lab.client(), of_wan1, server),
+                [translated; 2]
+            );
             assert_eq!(seen_as(&lab, lab.client(), of_wan2, server), [of_wan2; 2]);
             for public in [of_wan1, of_wan2].map(|host| SocketAddr::new(host, 2080)) {
                 assert_reachable(&lab, public, lab.client(), public);
@@ -111,7 +113,7 @@ fn a_default_route_from_a_prefix_makes_it_the_links_own() {
     lab.router.ip(&format!(
         "route del default via {gateway}\nroute add default from {LAN_PREFIX} via {gateway}\n"
     ));
-    let _agent = lab.start_agent_with_config(NO_AFFINITY);
+    let _agent = lab.start_agent_with_config(&[NO_AFFINITY, UDP_VIA_WAN2].concat());
     assert_eq!(
         seen_as(&lab, lab.client(), client, (server, 0)),
         [client; 2]

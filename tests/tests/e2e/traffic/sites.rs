@@ -5,13 +5,10 @@ use std::thread;
 use synrace_lab::{Agent, Family, Lab, Link, Site, ms};
 
 use crate::support::FAST_PATHS;
-pub use crate::support::NO_AFFINITY;
+pub use crate::support::{NO_AFFINITY, UDP_BY_ROUTE, UDP_VIA_WAN2};
 
 /// The kernel routes to `wan1`, so with this every packet has to change links.
 pub const ALL_VIA_WAN2: &str = "[[rule]]\nvia = [\"wan2\"]\nfallback = \"drop\"\n";
-
-/// With this last in a file, UDP follows the routes and not what has been measured.
-pub const UDP_BY_ROUTE: &str = "\n[[rule]]\nprotocol = 'udp'\nalgorithm = 'failover'\n";
 
 /// Races go to `wan2`, and the kernel routes to `wan1`.
 pub fn two_links() -> [Link; 2] {

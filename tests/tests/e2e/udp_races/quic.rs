@@ -167,7 +167,7 @@ fn a_quick_link_that_loses_the_answers_breaks_a_handshake_that_works_unraced() {
         let _server = Server::start(&lab.server, kind, 443);
         // A new agent each time, which has not yet found out that the link is dead.
         for family in Family::BOTH {
-            let mut agent = lab.start_agent_with_config(crate::traffic::sites::UDP_BY_ROUTE);
+            let mut agent = lab.start_agent_with_config(crate::support::UDP_BY_ROUTE);
             fetch(&lab, family);
             assert_eq!(races(&agent, "quic"), 0);
             agent.down();

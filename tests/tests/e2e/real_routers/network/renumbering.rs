@@ -214,9 +214,10 @@ fn flows_leave_an_address_that_is_no_longer_routed() {
     let lab = site();
     let agent = start(&lab, "tc");
     let old = Flows::begin(&lab, &agent, 1);
-    stop_routing(&lab, 1);
+    // In the other order, the link could be found dead meanwhile, and the calls would leave it.
     lease(&lab, 2, HOUR);
     let new = Flows::begin(&lab, &agent, 2);
+    stop_routing(&lab, 1);
     old.assert_leave_for(2);
     new.assert_go_on(&agent, 2, true);
 }

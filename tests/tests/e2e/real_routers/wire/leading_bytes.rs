@@ -4,7 +4,7 @@
 use synrace_lab::{Family, Link, ms};
 
 use super::assert_carries;
-use crate::support::{NO_AFFINITY, drops, wans};
+use crate::support::{NO_AFFINITY, UDP_VIA_WAN2, drops, wans};
 use crate::traffic::icmp;
 use crate::traffic::sites::{firewalled, start};
 
@@ -27,8 +27,7 @@ fn the_link_works_like_any_other() {
         ));
     }
     let links = wans(["", "handicap_ms = 20"]);
-    let rule = "[[rule]]\nprotocol = 'udp'\nvia = ['wan2']";
-    let agent = start(&lab, "tc", &format!("{NO_AFFINITY}{links}{rule}"));
+    let agent = start(&lab, "tc", &format!("{NO_AFFINITY}{links}{UDP_VIA_WAN2}"));
 
     assert_carries(&lab, &agent, 2, "tc");
     assert!(drops(&agent, "head_start") > 0, "an answer was replayed");
