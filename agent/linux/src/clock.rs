@@ -47,7 +47,7 @@ pub struct StampClock {
 
 impl StampClock {
     pub fn read() -> Self {
-        let since_boot = Duration::from(ClockId::CLOCK_MONOTONIC.now().expect(ALWAYS_THERE));
+        let since_boot = precisely_since_boot();
         Self {
             now: Instant::now(),
             now_us: since_boot.as_micros() as u32,

@@ -76,15 +76,23 @@ fn set_table_aside(router: &Router) {
     }
 }
 
+/// What an old program makes of a connection that goes as far as `reach_stage` takes it.
+fn as_old_program(router: &Router, tcp: Connection, reach_stage: fn(&Router, Connection)) -> Flow {
+    router.start_afresh();
+    reach_stage(router, tcp);
+    let flow = router.flow(tcp.key()).unwrap();
+    router.start_afresh();
+    flow
+}
+
 /// A connection in the previous table, at its own port or at one that layout 1 could have chosen.
 fn old_connection(router: &Router, choice: u64) -> Connection {
-    router.start_afresh();
-    let mut tcp = router.offload(1, router.plan.connection());
-    let flow = router.flow(tcp.key()).unwrap();
+    let mut tcp = router.plan.connection();
+    let flow = as_old_program(router, tcp, |router, tcp| _ = router.offload(1, tcp));
+    (tcp.link, tcp.wan) = (1, at_port(router.plan.wan(1), tcp.client.port()));
     if choice > 0 {
         tcp.wan.set_port(port_v1(tcp.client, choice));
     }
-    router.start_afresh();
     store_previous(router, tcp.key(), flow);
     tcp
 }
@@ -150,15 +158,6 @@ fn a_race_in_flight_is_finished_and_an_earlier_ones_loser_is_known() {
         assert_eq!(router.ingress(1, &late), Fate::Dropped("lost_race"));
         assert_eq!(router.flow_count(), 2);
     });
-}
-
-/// What an old program makes of a connection that goes as far as `reach_stage` takes it.
-fn as_old_program(router: &Router, tcp: Connection, reach_stage: fn(&Router, Connection)) -> Flow {
-    router.start_afresh();
-    reach_stage(router, tcp);
-    let flow = router.flow(tcp.key()).unwrap();
-    router.start_afresh();
-    flow
 }
 
 #[test]
