@@ -7,7 +7,7 @@ use rangemap::RangeInclusiveSet;
 use synrace_common::{LinkSet, MAX_LINKS, MAX_RULES, Matches, Pattern};
 use synrace_net::Network;
 
-use crate::config::{Fallback, Rule, Via};
+use crate::config::{Algorithm, Fallback, Rule, Via};
 use crate::links::Link;
 use crate::selection::Field;
 use crate::snapshot::Snapshot;
@@ -113,7 +113,12 @@ fn patterns(rule: &Rule, network: &Network) -> Vec<Pattern> {
 fn action(rule: &Rule, snapshot: &Snapshot) -> synrace_common::Rule {
     let (config, links) = (&snapshot.config, &snapshot.links);
     let place = |link: &&Link| rule.links().iter().position(|name| *name == link.name);
+    let algorithm = rule.algorithm.unwrap_or(config.algorithm);
     let mut ranked: Vec<_> = links.iter().collect();
+    if config.wan.is_empty() && algorithm == Algorithm::Failover {
+        // Discovered links are in the order in which they appeared, and the best may dial last.
+        ranked.sort_by_key(|link| link.uplinks.map(|uplink| uplink.metric.unwrap_or(u32::MAX)));
+    }
     ranked.sort_by_key(|link| place(link).unwrap_or(usize::MAX));
     let mut order = [0; MAX_LINKS];
     (order.iter_mut().zip(ranked)).for_each(|(slot, link)| *slot = link.slot as u8);
@@ -128,7 +133,7 @@ fn action(rule: &Rule, snapshot: &Snapshot) -> synrace_common::Rule {
             Via::AnyLink | Via::Bond | Via::Bypass => LinkSet::ALL,
         },
         falls_back: (rule.fallback == Fallback::Any).into(),
-        algorithm: rule.algorithm.unwrap_or(config.algorithm).into(),
+        algorithm: algorithm.into(),
         affinity: rule.affinity.unwrap_or(config.affinity).into(),
         order,
         bonds: (rule.via == Via::Bond).into(),

@@ -60,3 +60,18 @@ fn failover_leaves_a_dead_link_and_returns_though_no_ping_is_allowed() {
         next_links(&lab, Family::V4, 2) == [1; 2]
     });
 }
+
+#[test]
+fn failover_goes_by_the_default_routes_unless_the_file_lists_the_links() {
+    let lab = Site::with_links([Link::veth(), Link::veth()]).build();
+    let agent = lab.start_agent_with_config("algorithm = 'failover'");
+    let links = || Family::BOTH.map(|family| lab.connect(family).wan);
+    assert_eq!(links(), [1; 2]);
+    let gateway = lab.wan(2).gateway(Family::V4);
+    (lab.router).run(&format!("ip route add default via {gateway} metric 50"));
+    wait_until("the better route to count", || links() == [2; 2]);
+
+    let listed = format!("algorithm = 'failover'\n{}", wans(["", ""]));
+    reload(&lab, &agent, &listed);
+    assert_eq!(links(), [1; 2]);
+}

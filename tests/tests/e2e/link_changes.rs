@@ -7,7 +7,7 @@ use synrace_lab::addresses::{DOWNSTREAM, Subnet, UPSTREAM};
 use synrace_lab::{Agent, Call, Family, Lab, wait_until};
 
 use crate::pinned::*;
-use crate::support::{fast_path_packets, offload};
+use crate::support::{UDP_BY_ROUTE, fast_path_packets, offload};
 
 /// Host `number` of the first link's subnets.
 fn on_wan1(number: u8) -> [IpAddr; 2] {
@@ -164,7 +164,7 @@ pub fn netlink_drops(lab: &Lab) -> u64 {
 fn a_late_link_is_discovered_and_a_lost_netlink_message_costs_nothing() {
     let lab = veth_site().build();
     lab.router.run("ip link del wan1");
-    let mut agent = lab.start_agent("");
+    let mut agent = lab.start_agent_with_config(UDP_BY_ROUTE);
     assert_eq!(agent.status().links.len(), 1);
     create_wan1(&lab);
     agent.await_state(1, "up");
