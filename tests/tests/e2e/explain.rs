@@ -62,6 +62,15 @@ fn assert_why_not(said: &Value, wan: usize, reason: &str) {
 #[test]
 fn connections_take_the_links_that_it_names() {
     let lab = three_links();
+    // Before the agent starts, as a change to the firewall may make the round robin begin again.
+    lab.router.nft(
+        "table inet marks { chain prerouting {
+            type filter hook prerouting priority mangle
+            tcp dport 7001 ip dscp set 46
+            tcp dport 7001 ip6 dscp set 46
+            tcp dport 7002 meta mark set 0x101
+        }; }",
+    );
     // The handicap outweighs what a busy machine adds to the measured costs.
     let links = LINKS.replace("'wan1'", "'wan1'\nhandicap_ms = 500");
     let _agent = lab.start_agent_with_config(&format!(
@@ -72,14 +81,6 @@ fn connections_take_the_links_that_it_names() {
         [[rule]]\nport = 7003\nalgorithm = 'round-robin'
         [[rule]]\nport = 7004\naffinity = 'pair'"
     ));
-    lab.router.nft(
-        "table inet marks { chain prerouting {
-            type filter hook prerouting priority mangle
-            tcp dport 7001 ip dscp set 46
-            tcp dport 7001 ip6 dscp set 46
-            tcp dport 7002 meta mark set 0x101
-        }; }",
-    );
     for server in servers(1) {
         let on = |port| listen(&lab, server, port);
         let plain = assert_takes(&lab, &on(7000), "", &[1, 2]);
