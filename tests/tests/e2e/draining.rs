@@ -37,6 +37,10 @@ fn a_draining_link_keeps_its_flows_and_gets_no_new_ones() {
     connections_on(&lab, 1);
     lab.router.run("ip link set wan2 carrier on");
     agent.await_state(2, "up");
+    // An ARP request that was lost with the carrier is repeated only after a second.
+    wait_until("the link to work", || {
+        connections(&lab, 1).map(|tcp| tcp.wan) == [2, 2]
+    });
     assert_avoided();
 
     agent.order("undrain wan1");

@@ -147,6 +147,9 @@ pub struct PeerStatus {
 pub struct BondStatus {
     pub public_key: String,
     pub up: bool,
+    /// 0.1.0 does not say.
+    #[serde(default)]
+    pub takes_new_flows: bool,
     pub mode: Option<String>,
     pub scheduler: Option<String>,
     pub families: Families,

@@ -101,7 +101,7 @@ fn new_flows_take_the_next_hub_and_return_and_running_ones_stay() {
                 .for_each(|(connection, _)| connection.exchange(20_000));
             assert_eq!(connect(&lab, Family::V4).1, second_address(Family::V4));
             wait_until("the first hub to take over again", || {
-                !shows("takes the new flows")
+                agent.bond().takes_new_flows
             });
             for (family, ((connection, _), call)) in Family::BOTH.into_iter().zip(&meanwhile) {
                 assert_eq!(connect(&lab, family).1, addresses::hub(family));

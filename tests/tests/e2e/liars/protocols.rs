@@ -41,13 +41,11 @@ fn calls_leave_a_link_that_drops_only_udp() {
                     .stdout
                     .contains("UDP gets no answers")
             );
-            assert_eq!(
-                (
-                    lab.download(family, 1000).wan,
-                    &*agent.status().link(1).state
-                ),
-                (1, "up")
-            );
+            // The pair has moved with the call, so a late agent lets `wan2` win.
+            wait_until("TCP to take the link all the same", || {
+                lab.download(family, 1000).wan == 1
+            });
+            assert_eq!(agent.status().link(1).state, "up");
 
             filter_at_isp(&lab, 1, "");
             wait_until("UDP to be trusted again", || {
