@@ -6,7 +6,7 @@ use std::net::{SocketAddr, UdpSocket};
 use socket2::{Domain, Protocol, Socket, Type};
 use synrace_lab::{Family, Host, PATIENCE, addresses, seeded_bytes, wait_until};
 
-use crate::support::slow_and_fast;
+use crate::support::{NO_AFFINITY, slow_and_fast};
 
 fn udp_socket(host: &Host, address: impl Into<SocketAddr> + Send) -> UdpSocket {
     let socket = host.enter(|| UdpSocket::bind(address.into())).unwrap();
@@ -61,11 +61,10 @@ fn ping_is_translated_and_stays_on_one_link() {
             for host in [lab.client(), &lab.router] {
                 let server = addresses::server(family);
                 let mut captures = [lab.wan(1).capture(), lab.wan(2).capture()];
-                let report = host.run(&format!("ping -n -c 3 -i 0.15 {server}"));
-                assert!(
-                    report.contains("3 received") && !report.contains("DUP"),
-                    "{report}"
-                );
+                // One flow. With `-c 3`, ping would give its last reply only two RTTs.
+                for _ in 0..3 {
+                    host.run(&format!("ping -n -c 1 -e 7 {server}"));
+                }
                 let mut requests = captures
                     .each_mut()
                     .map(|capture| capture.count(|packet| packet.destination.ip() == server));
@@ -102,7 +101,7 @@ fn a_truncated_segment_is_dropped_under_a_counted_reason() {
 #[test]
 fn masquerade_takes_over_the_flows_that_are_open_at_down() {
     let lab = slow_and_fast().usual_firewall().build();
-    let mut agent = lab.start_agent("");
+    let mut agent = lab.start_agent_with_config(NO_AFFINITY);
     let ping = |family| format!("ping -n -c 1 -e 7 {}", addresses::server(family));
     let flows = Family::BOTH.map(|family| {
         let service = SocketAddr::new(addresses::server(family), 5000);
