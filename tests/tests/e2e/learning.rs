@@ -1,7 +1,6 @@
 //! The algorithms that learn from real transfers.
 
 use std::thread;
-use std::time::Instant;
 
 use synrace_lab::{Agent, Family, Lab, Link, Site, ms, wait_for, wait_until};
 
@@ -21,18 +20,13 @@ fn thin_and_wide() -> Lab {
 
 /// An agent that has had one `transfer` on the thin link, and then three on the wide one.
 ///
-/// If the machine holds up a transfer on the wide link, that link really was no better, and the
-/// agent rightly leaves it for many flows. Only then does a new agent get another try.
+/// A busy machine can hold up the agent, or a transfer on the wide link, which is then rightly left
+/// for many flows. So each try has a new agent.
 fn taught(lab: &Lab, config: &str, transfer: impl Fn() -> u8) -> Agent {
-    wait_for("three transfers that are not held up", || {
+    wait_for("three transfers on the wide link", || {
         let mut agent = lab.start_agent_with_config(config);
         assert_eq!(transfer(), 1);
-        let is_quick = |_| {
-            let started = Instant::now();
-            assert_eq!(transfer(), 2);
-            started.elapsed() < ms(800)
-        };
-        if (0..3).all(is_quick) {
+        if (0..3).all(|_| transfer() == 2) {
             return Some(agent);
         }
         agent.down();
