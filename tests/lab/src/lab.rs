@@ -27,6 +27,14 @@ pub struct Lab {
 }
 
 impl Lab {
+    /// For the first client and the server. A host resets a segment that is repeated after the
+    /// close, so a test that counts resets needs this too.
+    pub fn retransmit_only_what_is_lost(&self) {
+        for host in [self.client(), &self.server] {
+            host.retransmit_only_what_is_lost();
+        }
+    }
+
     /// The first client.
     pub fn client(&self) -> &Host {
         &self.clients[0]

@@ -7,6 +7,7 @@ use crate::support::{FAST, NO_AFFINITY, SLOW, assert_no_half_open, favour, slow_
 #[test]
 fn one_link_is_plain_nat() {
     let lab = Site::with_links([Link::tap(FAST)]).build();
+    lab.retransmit_only_what_is_lost();
     let _agent = lab.start_agent("");
     let mut capture = lab.wan(1).capture();
     for family in Family::BOTH {
@@ -20,6 +21,7 @@ fn one_link_is_plain_nat() {
 fn each_of_eight_links_can_win() {
     retry_missed_deadline(|| {
         let lab = Site::with_links(vec![Link::tap(SLOW); 8]).build();
+        lab.retransmit_only_what_is_lost();
         let agent = lab.start_agent_with_config(NO_AFFINITY);
         let mut captures: Vec<_> = lab.wans.iter().map(|wan| wan.capture()).collect();
         for winner in 1..=8 {

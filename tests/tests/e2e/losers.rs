@@ -22,6 +22,7 @@ fn each_loser_gets_one_reset(cancel: &str) {
     let lab = Site::with_links([Link::tap(SLOW), Link::tap(FAST), Link::tun(SLOW)])
         .usual_firewall()
         .build();
+    lab.retransmit_only_what_is_lost();
     let agent = lab.start_agent_with_config(&format!("cancel = \"{cancel}\""));
     let mut captures: Vec<_> = lab.wans.iter().map(|wan| wan.capture()).collect();
     let mut at_client = Capture::start(lab.client(), "eth0");

@@ -35,9 +35,7 @@ fn lose_nothing(fast_path: &str) {
         .xdp_ready_lan()
         .usual_firewall()
         .build();
-    for host in [lab.client(), &lab.server] {
-        host.retransmit_only_what_is_lost();
-    }
+    lab.retransmit_only_what_is_lost();
     let mut agent = lab.start_agent_with_config(&config(5000, 2));
     let [busy, idle] = [(); 2].map(|()| [1, 2].map(|wan| connections_on(&lab, wan)));
     if fast_path != "off" {

@@ -137,9 +137,7 @@ impl Traffic {
 
 fn site_running(synrace: &Path) -> Lab {
     let lab = veth_site().build();
-    for host in [lab.client(), &lab.server] {
-        host.retransmit_only_what_is_lost();
-    }
+    lab.retransmit_only_what_is_lost();
     lab.add_crowd();
     lab.router.use_synrace(synrace);
     lab
