@@ -71,8 +71,9 @@ fn a_flow_is_recorded_while_it_lasts_and_when_it_ends() {
                 ["protocol", "translated", "destination", "wan", "rule"].map(|field| &last[field]);
             assert_eq!(fields, ["tcp", &ends[0], &ends[1], "wan2", "all"]);
             for direction in ["download", "upload"] {
+                // Retransmissions count, but nothing may count twice.
                 assert!(
-                    (1_000_000..1_200_000).contains(&count(&last[format!("{direction}_bytes")])),
+                    (1_000_000..1_900_000).contains(&count(&last[format!("{direction}_bytes")])),
                     "{last}"
                 );
                 assert!(count(&last[format!("{direction}_packets")]) > 10);
