@@ -123,7 +123,7 @@ static __always_inline enum outcome move_datagram_flow(struct __sk_buff *skb, st
 {
 	/* It has its port on one address alone, so its next packet has to open another flow. */
 	if (p->key.alias) {
-		forget(&p->key, flow, flow->ticket);
+		forget(&p->key, flow, ticket_of(&p->key, flow));
 		return DROPPED + LINK_DOWN;
 	}
 	find_rule(skb, p);

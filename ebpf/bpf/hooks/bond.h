@@ -86,7 +86,7 @@ __noinline int belongs_to_a_link(struct packet *p)
 		return false;
 	if (!flow || !is_syn(p) || repeats_syn(config, p, flow))
 		return flow != NULL;
-	forget(&p->key, flow, flow->ticket);
+	forget(&p->key, flow, ticket_of(&p->key, flow));
 	return false;
 }
 

@@ -21,7 +21,7 @@ static __always_inline void observe_forwarded(struct __sk_buff *skb, struct site
 	    (!flow || flow->path == DIRECT)) {
 		/* The host spoke before we had seen the port forward, and got a flow by mistake. */
 		if (flow)
-			forget(&p.key, flow, flow->ticket);
+			forget(&p.key, flow, ticket_of(&p.key, flow));
 		remember_forward(&p);
 		return;
 	}

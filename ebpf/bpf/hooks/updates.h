@@ -22,10 +22,11 @@ static __always_inline void check_port(const struct flow_update *update, const s
 }
 
 /* A connection stays until its client speaks, since only then is its sequence number known. */
-static __always_inline void kill_flow(struct site *site, const struct flow_key *key, struct flow *flow)
+static __always_inline void kill_flow(struct site *site, const struct flow_key *key, struct flow *flow,
+				      __s64 ticket)
 {
 	if (key->protocol != IPPROTO_TCP) {
-		forget(key, flow, flow->ticket);
+		forget(key, flow, ticket);
 		return;
 	}
 	__sync_fetch_and_or(&flow->resources, KILLED);
@@ -37,11 +38,13 @@ __noinline int update_flow(const struct flow_update *update)
 	struct site *config = only_entry(&site);
 	struct flow_key key;
 	struct flow *flow;
+	__s64 ticket;
 
 	if (!update || !config)
 		return 0;
 	key = update->key;
 	flow = bpf_map_lookup_elem(&flows, &key);
+	ticket = flow ? ticket_of(&key, flow) : NO_TICKET;
 	if (update->kind == WRITE_OFF)
 		count_admissions(-(int)update->expected);
 	else if (update->kind == WRITE_OFF_HOST)
@@ -53,11 +56,11 @@ __noinline int update_flow(const struct flow_update *update)
 	else if (!flow)
 		return 0;
 	else if (update->kind == EXPIRE && flow->last_seen == update->expected && has_room_for_records(config))
-		forget(&key, flow, flow->ticket);
+		forget(&key, flow, ticket);
 	else if (update->kind == STRAND && flow->client_isn == update->expected)
 		strand(config, &key, flow, family_of_address(&key.remote_address));
 	else if (update->kind == KILL && flow->client_isn == update->expected)
-		kill_flow(config, &key, flow);
+		kill_flow(config, &key, flow, ticket);
 	else if (update->kind == UNCACHE)
 		uncache(&key, flow);
 	else if (update->kind == RESET_LOSERS)

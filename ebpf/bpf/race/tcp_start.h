@@ -128,7 +128,7 @@ __noinline enum outcome start_race(struct __sk_buff *skb, struct packet *syn)
 	if (flow && repeats_syn(config, syn, flow))
 		return repeat_syn(skb, syn, flow, may_copy);
 	if (flow)
-		forget(&syn->key, flow, flow->ticket);
+		forget(&syn->key, flow, ticket_of(&syn->key, flow));
 	TRY(draft_race(skb, syn, may_copy));
 	TRY(open_flow(config, syn, syn->port[SOURCE]));
 	flow = only_entry(&draft);

@@ -38,13 +38,19 @@ static __always_inline bool is_over(const struct flow_key *key, const struct flo
 	return flow->state == CLOSED || (is_dns(key) && flow->state == ESTABLISHED);
 }
 
+static __always_inline struct flow *live_flow(const struct site *site, const struct flow_key *key, __u32 now)
+{
+	struct flow *flow = bpf_map_lookup_elem(&flows, key);
+
+	return flow && is_live(site, key, flow, now) ? flow : NULL;
+}
+
 /* The live flow at the packet's key. */
 static __always_inline struct flow *flow_at(const struct site *site, const struct packet *p)
 {
 	struct flow_key key = p->key;
-	struct flow *flow = bpf_map_lookup_elem(&flows, &key);
 
-	return flow && is_live(site, &key, flow, p->now) ? flow : NULL;
+	return live_flow(site, &key, p->now);
 }
 
 /* For a packet that has come to `address`. */
@@ -177,6 +183,25 @@ static __always_inline bool insert_flow(const struct flow_key *key, const struct
 	return false;
 }
 
+#define NO_TICKET (-1)
+
+/*
+ * Tells the flow from any that later gets its memory, which an LRU map reuses at once. A new flow's
+ * bytes arrive there in no order, so only a second lookup shows that they are whole and at this key.
+ */
+__noinline __s64 ticket_of(const struct flow_key *key, struct flow *flow)
+{
+	struct flow_key own_key;
+	__s64 ticket;
+
+	if (!key || !flow)
+		return NO_TICKET;
+	own_key = *key;
+	/* Atomic, so that no later read overtakes it. */
+	ticket = __sync_fetch_and_add(&flow->ticket, 0);
+	return bpf_map_lookup_elem(&flows, &own_key) == flow ? ticket : NO_TICKET;
+}
+
 /* For one atomic operation on both. */
 union resources_and_ticket {
 	struct {
@@ -187,7 +212,7 @@ union resources_and_ticket {
 };
 
 /* Returns the resources that the flow had, or none if it is not the one with this ticket any more. */
-static __always_inline __u32 take_out(struct flow *flow, __u32 ticket)
+static __always_inline __u32 take_out(struct flow *flow, __s64 ticket)
 {
 	for (int tries = 0; tries < 3; tries++) {
 		union resources_and_ticket held = { .both = *(volatile pair *)&flow->resources }, ended = held;
@@ -201,11 +226,8 @@ static __always_inline __u32 take_out(struct flow *flow, __u32 ticket)
 	return 0;
 }
 
-/*
- * Removes the flow. An LRU map reuses the memory at once, so the pointer may be a new flow's by now:
- * `ticket` is the one that the caller saw before it judged the flow.
- */
-__noinline int forget(const struct flow_key *key, struct flow *flow, __u32 ticket)
+/* Removes the flow, if it still has the ticket. Whoever judges a flow by its age reads that first. */
+__noinline int forget(const struct flow_key *key, struct flow *flow, __s64 ticket)
 {
 	struct flow_key own_key;
 	__u32 resources;

@@ -63,13 +63,6 @@ enum claim {
 	OPEN_ALREADY, /* by another CPU, for the same socket */
 };
 
-static __always_inline struct flow *live_flow(struct site *site, const struct flow_key *key, __u32 now)
-{
-	struct flow *flow = bpf_map_lookup_elem(&flows, key);
-
-	return flow && is_live(site, key, flow, now) ? flow : NULL;
-}
-
 /* For a port on all links: whether a flow has it on the one address that the draft would have on `link`. */
 __noinline int is_taken_on_alias(const struct packet *p, __u32 link)
 {
@@ -120,13 +113,13 @@ __noinline enum claim claim_port(const struct packet *p, __u32 may_displace)
 	struct site *config = only_entry(&site);
 	struct flow *flow = only_entry(&draft), *holder;
 	struct flow_key key;
-	__u32 ticket;
+	__s64 ticket;
 
 	if (!p || !config || !flow)
 		return TAKEN;
 	key = p->key;
 	holder = bpf_map_lookup_elem(&flows, &key);
-	ticket = holder ? *(volatile __u32 *)&holder->ticket : 0;
+	ticket = holder ? ticket_of(&key, holder) : NO_TICKET;
 	if (holder && (!is_live(config, &key, holder, p->now) ||
 		       (may_displace && is_over(&key, holder) && !BELONGS_TO(holder, p, SOURCE))))
 		forget(&key, holder, ticket);
@@ -136,7 +129,8 @@ __noinline enum claim claim_port(const struct packet *p, __u32 may_displace)
 		return TAKEN;
 	if (insert_flow(&key, flow))
 		return CLAIMED;
-	holder = bpf_map_lookup_elem(&flows, &key);
+	/* Another CPU may still be removing the socket's last flow. */
+	holder = live_flow(config, &key, p->now);
 	return holder && BELONGS_TO(holder, p, SOURCE) ? OPEN_ALREADY : TAKEN;
 }
 

@@ -107,11 +107,14 @@ fn of_two_hosts_exactly_one_gets_the_port() {
                         .map(|[request, _]| steered_frame(0, request))
                 })
                 .collect();
-            for round in 0..ROUNDS {
+            // Both may find a flow there that has timed out, a third host's or one of their own.
+            let last_holders = [None, Some(3), Some(1), Some(2)];
+            for last_holder in last_holders.into_iter().cycle().take(ROUNDS) {
                 router.start_afresh();
-                // In every other round, both find a flow there that has timed out.
-                for [[request, _], _] in exchanges.iter().filter(|_| round % 2 == 1) {
-                    router.egress(&request.from(at_port(plan.client(3), request.source.port())));
+                if let Some(host) = last_holder.map(|host| plan.client(host)) {
+                    for [[request, _], _] in &exchanges {
+                        router.egress(&request.from(at_port(host, request.source.port())));
+                    }
                 }
                 router.let_pass(TIMEOUTS.udp + 1);
                 let departures = in_step(router, "wan_egress", [0, 0], &frames);
