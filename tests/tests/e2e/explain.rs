@@ -12,6 +12,10 @@ const LINKS: &str = "
 [[wan]]\ninterface = 'wan2'
 [[wan]]\ninterface = 'wan3'\nmetered = true\n";
 
+fn links_with_wan1s(keys: &str) -> String {
+    LINKS.replace("'wan1'", &format!("'wan1'\n{keys}"))
+}
+
 fn three_links() -> Lab {
     let links = [Link::tap(ms(100)), Link::tap(ms(4)), Link::tap(ms(2))];
     Site::with_links(links).usual_firewall().build()
@@ -72,7 +76,7 @@ fn connections_take_the_links_that_it_names() {
         }; }",
     );
     // The handicap outweighs what a busy machine adds to the measured costs.
-    let links = LINKS.replace("'wan1'", "'wan1'\nhandicap_ms = 500");
+    let links = links_with_wan1s("handicap_ms = 500");
     let _agent = lab.start_agent_with_config(&format!(
         "{links}
         [[rule]]\nport = '6000-6100'\nvia = ['wan1']
@@ -126,12 +130,7 @@ fn connections_take_the_links_that_it_names() {
 fn it_says_why_a_link_is_left_out() {
     let lab = three_links();
     let rule = "[[rule]]\nport = 7001\nvia = ['wan2']\nfallback = 'drop'";
-    let config = |keys: &str| {
-        format!(
-            "{}{rule}",
-            LINKS.replace("'wan1'", &format!("'wan1'\n{keys}"))
-        )
-    };
+    let config = |keys: &str| links_with_wan1s(keys) + rule;
     let agent = lab.start_agent_with_config(&config("handicap_ms = 30"));
     let server = addresses::server(Family::V4);
     let listener = listen(&lab, server, 7000);
@@ -240,7 +239,7 @@ fn dns_queries_leave_by_the_links_that_it_names() {
     let resolver = SocketAddr::new(addresses::server(Family::V4), 53);
     let server = lab.server.enter(|| UdpSocket::bind(resolver)).unwrap();
     server.set_read_timeout(Some(PATIENCE)).unwrap();
-    let handicapped = LINKS.replace("'wan1'", "'wan1'\nhandicap_ms = 5");
+    let handicapped = links_with_wan1s("handicap_ms = 5");
     for (config, links) in [(handicapped.as_str(), &[2][..]), (LINKS, &[1, 2])] {
         reload(&lab, &agent, config);
         assert_eq!(
