@@ -4,7 +4,7 @@ use synrace_lab::{Agent, Family, Lab, Process, wait_until};
 
 use crate::link_changes::create_wan1;
 use crate::pinned::*;
-use crate::support::{FAST_PATHS, offload};
+use crate::support::{FAST_PATHS, assert_about, offload, plausible_bytes};
 
 const FILE: &str = "/run/state/quotas.json";
 
@@ -32,16 +32,6 @@ fn start_download(lab: &Lab) -> Process {
         .spawn(&format!("{curl} http://{}/1500000", servers(1)[0]))
 }
 
-/// Headers, acknowledgements, retransmissions and probes come on top of the payload.
-#[track_caller]
-fn assert_about(count: u64, payload: u64) {
-    let plausible = payload..payload * 3 / 2;
-    assert!(
-        plausible.contains(&count),
-        "{count} is not in {plausible:?}"
-    );
-}
-
 #[track_caller]
 fn await_command(lab: &Lab, line: &str) {
     wait_until(line, || {
@@ -56,7 +46,7 @@ fn bytes_are_counted_on_every_path_and_across_a_new_interface() {
     let on_path = |path| format!("fast_path = '{path}'\n{}", config(""));
     let agent = lab.start_agent_with_config(&on_path("off"));
     download(&lab, 1_000_000);
-    assert_about(agent.status().link(1).download_bytes, 1_000_000);
+    assert_about(&lab, agent.status().link(1).download_bytes, 1_000_000);
 
     // Nothing asks the agent between this upload and the interface's end.
     let [connection, _] = connections_on(&lab, 1);
@@ -64,7 +54,7 @@ fn bytes_are_counted_on_every_path_and_across_a_new_interface() {
     lab.router.run("ip link del wan1");
     create_wan1(&lab);
     agent.await_state(1, "up");
-    assert_about(agent.status().link(1).upload_bytes, 1_000_000);
+    assert_about(&lab, agent.status().link(1).upload_bytes, 1_000_000);
     assert!(agent.status().link(1).download_bytes > 1_000_000);
     wait_until("wan1 to be used", || connections(&lab, 1)[0].wan == 1);
 
@@ -73,7 +63,7 @@ fn bytes_are_counted_on_every_path_and_across_a_new_interface() {
         reload(&lab, &agent, &on_path(path));
         let before = agent.metric(series) as u64;
         download(&lab, 3_000_000);
-        assert_about(agent.metric(series) as u64 - before, 3_000_000);
+        assert_about(&lab, agent.metric(series) as u64 - before, 3_000_000);
     }
     assert!(agent.status().link(2).download_bytes < 1_000_000);
 }
@@ -90,7 +80,7 @@ fn the_count_survives_kill_9_a_reboot_and_down() {
     agent.kill();
     download(&lab, 3_000_000);
     agent = lab.start_agent_with_config(&config);
-    assert_about(used(&agent), 5_000_000);
+    assert_about(&lab, used(&agent), 5_000_000);
 
     // Past a hundredth of the quota, the count is on disk without anyone asking.
     download(&lab, 6_000_000);
@@ -107,17 +97,15 @@ fn the_count_survives_kill_9_a_reboot_and_down() {
         .run("mount --bind /run/boot_id /proc/sys/kernel/random/boot_id");
     agent = lab.start_agent_with_config(&config);
     let after_reboot = used(&agent);
-    assert!(
-        (10_000_000..13_000_000).contains(&after_reboot),
-        "{after_reboot}"
-    );
+    let saved = 10_000_000..plausible_bytes(&lab, 11_000_000).end;
+    assert!(saved.contains(&after_reboot), "{after_reboot}");
 
     download(&lab, 1_000_000);
     agent.down();
     lab.router.run("ip link del wan1");
     create_wan1(&lab);
     agent = lab.start_agent_with_config(&config);
-    assert_about(used(&agent) - after_reboot, 1_000_000);
+    assert_about(&lab, used(&agent) - after_reboot, 1_000_000);
 }
 
 #[test]

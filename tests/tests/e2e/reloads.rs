@@ -10,7 +10,7 @@ use synrace_lab::{Agent, Call, Connection, Family, Link, Repeating, Site, ms, wa
 
 use crate::pinned::*;
 use crate::snapshot::Snapshot;
-use crate::support::{fast_path_packets, offload};
+use crate::support::{fast_path_packets, offload, retransmissions};
 
 const LAYOUT: &str = "pinned /sys/fs/bpf/synrace/layout";
 
@@ -41,9 +41,7 @@ fn lose_nothing(fast_path: &str) {
     if fast_path != "off" {
         (busy.iter().flatten().chain(&idle[1])).for_each(|tcp| offload(&agent, tcp));
     }
-    let retransmissions =
-        || [lab.client(), &lab.server].map(|host| host.counter("Tcp", "RetransSegs"));
-    let before = retransmissions();
+    let before = retransmissions(&lab);
     let calls = [1, 2].map(|wan| calls_on(&lab, wan));
     let mut traffic: Vec<_> = busy.into_iter().flatten().map(keep_talking).collect();
     // A change may also catch a connection in its handshake.
@@ -72,7 +70,7 @@ fn lose_nothing(fast_path: &str) {
     }
     assert!(traffic.iter_mut().all(|stream| stream.finish() > 0));
     idle.iter().flatten().for_each(|tcp| tcp.exchange(1000));
-    assert_eq!(retransmissions(), before);
+    assert_eq!(retransmissions(&lab), before);
 
     // Only the flows of a link that is taken away notice it.
     let calls = calls_on(&lab, 2);

@@ -1,5 +1,6 @@
 //! Sites and steps that many tests share.
 
+use std::ops::Range;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -42,6 +43,27 @@ pub fn await_downloads_on(lab: &Lab, winner: u8) {
             lab.download(family, 30_000).wan == winner
         });
     }
+}
+
+/// Segments that the first client and the server have sent again.
+pub fn retransmissions(lab: &Lab) -> u64 {
+    let by = |host: &Host| host.counter("Tcp", "RetransSegs");
+    by(lab.client()) + by(&lab.server)
+}
+
+/// Headers, acknowledgements and probes come on top of the payload, and so does all that was sent again.
+pub fn plausible_bytes(lab: &Lab, payload: u64) -> Range<u64> {
+    const FRAME_AND_ITS_ACK: u64 = 1514 + 100;
+    payload..payload * 12 / 10 + retransmissions(lab) * FRAME_AND_ITS_ACK
+}
+
+#[track_caller]
+pub fn assert_about(lab: &Lab, count: u64, payload: u64) {
+    let plausible = plausible_bytes(lab, payload);
+    assert!(
+        plausible.contains(&count),
+        "{count} is not in {plausible:?}"
+    );
 }
 
 /// Of SYNs and of SYN-ACKs.

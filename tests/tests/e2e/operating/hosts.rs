@@ -6,6 +6,7 @@ use synrace_lab::{Family, Terminal, addresses, wait_until};
 
 use super::{WAYS, count, in_every_way, list, office};
 use crate::pinned::{servers, with_rules};
+use crate::support::{assert_about, plausible_bytes};
 use crate::traffic::sites::{side_by_side, start};
 use crate::traffic::sockets::*;
 
@@ -43,9 +44,8 @@ fn a_hosts_bytes_are_counted_for_each_link_and_outlast_its_flows() {
                 .all(|(part, bytes)| {
                     let counts =
                         ["download_bytes", "upload_bytes"].map(|field| count(&part[field]));
-                    counts
-                        .iter()
-                        .all(|count| (*bytes..bytes * 12 / 10).contains(count))
+                    let plausible = plausible_bytes(&lab, *bytes);
+                    counts.iter().all(|count| plausible.contains(count))
                 })
             });
         }
@@ -166,10 +166,7 @@ fn a_server_behind_a_port_forward_is_counted_too() {
             let link = &own.unwrap()["links"][0];
             assert_eq!(link["interface"], "wan2");
             for field in ["download_bytes", "upload_bytes"] {
-                assert!(
-                    (1_000_000..1_300_000).contains(&count(&link[field])),
-                    "{link}"
-                );
+                assert_about(&lab, count(&link[field]), 1_000_000);
             }
         }
     });

@@ -8,7 +8,7 @@ use synrace_lab::{Family, addresses, wait_until};
 
 use super::log::lost;
 use super::{count, json, office};
-use crate::support::await_udp_sockets;
+use crate::support::{assert_about, await_udp_sockets};
 use crate::traffic::sockets::udp;
 
 #[test]
@@ -70,7 +70,7 @@ fn nfdump_finds_the_host_behind_a_public_address_and_port() {
         assert!(rows.len() >= 2 && rows.iter().all(is_its), "{found}");
         for field in ["in_bytes", "out_bytes"] {
             let bytes: u64 = rows.iter().map(|row| count(&row[field])).sum();
-            assert!((1_000_000..1_200_000).contains(&bytes), "{found}");
+            assert_about(&lab, bytes, 1_000_000);
         }
     }
 }

@@ -8,6 +8,7 @@ use serde_json::Value;
 use synrace_lab::{Agent, Family, Lab, addresses, wait_for, wait_until};
 
 use super::{count, in_every_way, office};
+use crate::support::assert_about;
 use crate::traffic::sites::start;
 use crate::traffic::sockets::*;
 
@@ -71,11 +72,7 @@ fn a_flow_is_recorded_while_it_lasts_and_when_it_ends() {
                 ["protocol", "translated", "destination", "wan", "rule"].map(|field| &last[field]);
             assert_eq!(fields, ["tcp", &ends[0], &ends[1], "wan2", "all"]);
             for direction in ["download", "upload"] {
-                // Retransmissions count, but nothing may count twice.
-                assert!(
-                    (1_000_000..1_900_000).contains(&count(&last[format!("{direction}_bytes")])),
-                    "{last}"
-                );
+                assert_about(&lab, count(&last[format!("{direction}_bytes")]), 1_000_000);
                 assert!(count(&last[format!("{direction}_packets")]) > 10);
             }
             let [start, end] =
