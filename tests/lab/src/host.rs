@@ -15,7 +15,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::{SigSet, Signal};
 
-use crate::{Outcome, Process};
+use crate::{Outcome, Process, wait_until};
 
 /// A machine of the lab, with its own interfaces, sysctls, `/sys/fs/bpf` and `/run`.
 /// It vanishes with its last clone, socket and process.
@@ -147,6 +147,13 @@ impl Host {
     #[track_caller]
     pub fn ip(&self, batch: &str) {
         self.run_with_input("ip -batch -", batch);
+    }
+
+    /// `ip` gives up if the kernel removes an entry first, as it does after a loss of carrier.
+    #[track_caller]
+    pub fn flush_neighbours(&self, selector: &str) {
+        let line = format!("ip neighbour flush {selector}");
+        wait_until(&line, || self.try_run(&line).succeeded());
     }
 
     /// Loads an nftables script.

@@ -176,7 +176,7 @@ fn neighbours_resolve_without_the_delay_but_not_across_a_cut() {
     }
 
     lab.wan(1).cut();
-    lab.router.run("ip neighbour flush dev wan1");
+    lab.router.flush_neighbours("dev wan1");
     for family in Family::BOTH {
         lab.router
             .try_run(&format!("ping -c 1 -W 0.3 {}", lab.wan(1).gateway(family)));

@@ -14,7 +14,7 @@ enum AgentIs {
 
 fn die_silently(lab: &Lab) {
     lab.wan(1).cut();
-    lab.router.run("ip neighbour flush dev wan1");
+    lab.router.flush_neighbours("dev wan1");
 }
 
 fn lose_carrier(lab: &Lab) {

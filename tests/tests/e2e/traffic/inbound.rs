@@ -91,9 +91,9 @@ fn dhcp_and_neighbour_discovery_keep_working() {
     for wan in &lab.wans {
         renew_a_lease(&lab, wan.number);
         for family in Family::BOTH {
-            wan.isp.run("ip neighbour flush dev customer");
+            wan.isp.flush_neighbours("dev customer");
             lab.router
-                .run(&format!("ip neighbour flush to {}", wan.gateway(family)));
+                .flush_neighbours(&format!("to {}", wan.gateway(family)));
             lab.router
                 .run(&format!("ping -c 1 {}", wan.gateway(family)));
         }

@@ -212,7 +212,7 @@ fn a_packet_that_waits_for_its_gateway_is_not_lost() {
         let mut agent = lab.start_agent_with_config(&with_rules(""));
         agent.kill();
         for wan in [2, 1] {
-            lab.router.run(&format!("ip neigh flush dev wan{wan}"));
+            lab.router.flush_neighbours(&format!("dev wan{wan}"));
             for call in calls_on(&lab, wan) {
                 call.assert_nothing_lost();
             }
