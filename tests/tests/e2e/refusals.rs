@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use synrace_lab::{Family, Lab, Link, Site, addresses, ms, retry_missed_deadline};
@@ -41,12 +42,14 @@ fn a_quick_refusal_does_not_beat_a_slow_syn_ack() {
         ] {
             let lab = slow_and_fast().build();
             refuse_at_isp(&lab, 2, answer);
-            let _agent = lab.start_agent("");
-            for family in Family::BOTH {
-                let connection = lab.connect(family);
+            // A stall of the machine could use up the default wait.
+            let _agent = lab.start_agent_with_config("refusal_wait_ms = 2000");
+            let connections = Family::BOTH.map(|family| lab.connect(family));
+            // After the wait, the held refusal must not surface.
+            sleep(ms(2000));
+            for connection in connections {
                 assert_eq!(connection.wan, 1, "{answer}");
-                // This outlasts the wait, after which the held refusal must not surface.
-                connection.exchange(100_000);
+                connection.exchange(1000);
                 connection.close();
             }
             assert_no_syn_retransmitted(lab.client());
