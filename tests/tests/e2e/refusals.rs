@@ -49,7 +49,7 @@ fn a_quick_refusal_does_not_beat_a_slow_syn_ack() {
             sleep(ms(2000));
             for connection in connections {
                 assert_eq!(connection.wan, 1, "{answer}");
-                connection.exchange(1000);
+                connection.exchange(100_000);
                 connection.close();
             }
             assert_no_syn_retransmitted(lab.client());

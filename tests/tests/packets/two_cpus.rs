@@ -109,7 +109,7 @@ fn of_two_hosts_exactly_one_gets_the_port() {
                 .collect();
             // Both may find a flow there that has timed out, a third host's or one of their own.
             let last_holders = [None, Some(3), Some(1), Some(2)];
-            for last_holder in last_holders.into_iter().cycle().take(ROUNDS) {
+            for last_holder in last_holders.repeat(ROUNDS / 2) {
                 router.start_afresh();
                 if let Some(host) = last_holder.map(|host| plan.client(host)) {
                     for [[request, _], _] in &exchanges {
